@@ -1,0 +1,26 @@
+# Stops with the command that installs whatever is missing.
+set(missing_packages "")
+macro(welter_find_package name debian_package)
+  find_package(${name} QUIET ${ARGN})
+  if(NOT ${name}_FOUND)
+    string(APPEND missing_packages " ${debian_package}")
+  endif()
+endmacro()
+macro(welter_find_header variable header debian_package)
+  find_path(${variable} ${header})
+  if(NOT ${variable})
+    string(APPEND missing_packages " ${debian_package}")
+  endif()
+endmacro()
+
+welter_find_package(fmt libfmt-dev)
+welter_find_package(OpenMP libomp-dev COMPONENTS CXX)
+welter_find_package(nlohmann_json nlohmann-json3-dev)
+welter_find_package(CLI11 libcli11-dev)
+welter_find_header(XXHASH_INCLUDE_DIR xxhash.h libxxhash-dev)
+welter_find_header(ZSTD_INCLUDE_DIR zstd.h libzstd-dev)
+
+if(missing_packages)
+  message(FATAL_ERROR "Some of Welter's build dependencies are missing. On Debian or Ubuntu, install them with:\n"
+                      "  sudo apt-get install${missing_packages}")
+endif()
