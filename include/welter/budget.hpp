@@ -1,0 +1,29 @@
+// Fitting a model's matrices into a given amount of memory. docs/tuning.md explains the choice.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "welter/matrix.hpp"
+
+namespace welter {
+
+/// "11GiB", "1.5 GB" or "4096". Throws, listing the units, on anything else.
+std::int64_t parse_bytes(std::string_view text);
+
+/// What one matrix would take in each layout, as `measure` tells.
+struct MatrixSizes {
+  std::int64_t palette_bytes = 0;
+  std::int64_t huffman_bytes = 0;
+  bool is_multiplied = true;  ///< False for an embedding that is only looked up.
+};
+
+/// A layout for each matrix, given in the order of their use: `huffman` for just enough of them, spread evenly, that
+/// they and `other_bytes` fit the budget, and `palette` for the rest. Throws, naming the least budget that would do,
+/// if they cannot fit.
+std::vector<Layout> choose_layouts(std::span<const MatrixSizes> matrices, std::int64_t other_bytes,
+                                   std::int64_t budget_bytes);
+
+}  // namespace welter

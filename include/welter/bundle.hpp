@@ -1,0 +1,156 @@
+// Bundles: packing a model for storage, and getting every byte or any tensor back. docs/format.md has the format.
+//
+// Every function throws `Error`, naming the file and the cause, on input that is missing, damaged or past a limit.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "welter/device.hpp"
+#include "welter/error.hpp"
+
+namespace welter {
+
+// ---- Whole models and files
+
+/// Thrown when `Job::progress` asks to stop.
+class Cancelled : public Error {
+ public:
+  Cancelled() : Error("cancelled") {}
+};
+
+/// How a long call runs. Callbacks may be empty, and run on the calling thread, so they may also throw.
+struct Job {
+  int threads = 0;  ///< 0 is OpenMP's default. The output is the same for any count.
+  /// Called every few megabytes with counts of original bytes. Returning false cancels the call.
+  std::function<bool(std::uint64_t done_bytes, std::uint64_t total_bytes)> progress{};
+  /// Called as each of the report's warnings arises.
+  std::function<void(const std::string& message)> warn{};
+};
+
+struct FileReport {
+  std::string path;     ///< Relative to the folder; for a single file, its name.
+  std::string storage;  ///< "tensors", "opaque", "copied" or "edited".
+  std::uint64_t original_bytes = 0;
+  std::uint64_t stored_bytes = 0;
+};
+
+struct Report {
+  std::vector<FileReport> files;
+  std::uint64_t original_bytes = 0;
+  std::uint64_t stored_bytes = 0;  ///< The whole bundle, its manifest included.
+  double seconds = 0;
+  std::vector<std::string> warnings;
+};
+
+/// One object with the members' names as keys.
+std::string to_json(const Report& report);
+
+/// Packs a model folder, or one file of any kind. `destination` must not exist, and appears whole or not at all.
+/// If `only` has globs, just the tensors whose whole name matches one are compressed; it is an error if none does.
+Report pack(const std::filesystem::path& source, const std::filesystem::path& destination,
+            const std::vector<std::string>& only = {}, const Job& job = {});
+
+/// Restores every byte of a bundle, or of one packed file in it. `destination` is as for `pack`.
+Report unpack(const std::filesystem::path& bundle, const std::filesystem::path& destination, const Job& job = {});
+
+/// Decodes everything and checks every checksum; with `against`, also compares with the original, byte for byte.
+/// Returns only if all is well.
+Report verify(const std::filesystem::path& bundle, const std::optional<std::filesystem::path>& against = {},
+              const Job& job = {});
+
+/// Describes a bundle, or what packing a model would save, as JSON text (docs/cli.md lists the keys). Writes nothing.
+std::string inspect(const std::filesystem::path& path, const Job& job = {});
+
+/// Text from a model, such as a tensor's name, made safe for a terminal: controls and invalid UTF-8 are escaped.
+std::string printable(std::string_view text);
+
+// ---- Tensors
+
+/// A tensor as it was before packing.
+struct TensorType {
+  std::string dtype;  ///< As safetensors spells it: "BF16", "F8_E4M3" and so on.
+  std::vector<std::uint64_t> shape;
+
+  /// Throws on an unknown dtype, and on a size that overflows or is not whole bytes.
+  [[nodiscard]] std::uint64_t bytes() const;
+  bool operator==(const TensorType&) const = default;
+};
+
+struct TensorEntry {
+  std::string name;
+  std::string file;  ///< As `FileReport::path`.
+  TensorType type;
+  std::uint64_t stored_bytes = 0;
+  bool is_blob = false;  ///< Otherwise the file holds it as it was.
+};
+
+/// Reads the tensors of a bundle, of one packed file, or of safetensors files that are not packed.
+/// Its methods may be called from several threads at once.
+class TensorReader {
+ public:
+  /// Reads and checks headers alone. In a folder it opens every safetensors file at any depth, and throws if a
+  /// bundle lacks one. Files stored as opaque bytes have no tensors.
+  explicit TensorReader(const std::filesystem::path& path);
+  TensorReader(TensorReader&&) noexcept;
+  TensorReader& operator=(TensorReader&&) noexcept;
+  ~TensorReader();
+
+  /// By file, then in the order of their data. The methods below take an index into this list.
+  [[nodiscard]] const std::vector<TensorEntry>& tensors() const;
+
+  /// Throws if no tensor has this name, or if several files have one.
+  [[nodiscard]] std::size_t find(std::string_view name) const;
+
+  /// Decodes a tensor into `out`, which is on the queue's device and has exactly the tensor's size. Checks the
+  /// checksum of all that it reads. On a GPU it runs after the stream's earlier work, and waits for its own.
+  void read(std::size_t tensor, std::span<std::byte> out, const Queue& queue = {}) const;
+
+  /// The same for `row_count` indices of the first dimension, reading only the chunks that hold them.
+  void read_rows(std::size_t tensor, std::uint64_t first_row, std::uint64_t row_count, std::span<std::byte> out,
+                 const Queue& queue = {}) const;
+
+  /// Checks the tensors that are not blobs. For callers that read the files through another safetensors parser.
+  void verify_plain_tensors() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// ---- Blobs in host memory
+
+/// The one tensor that packing adds to each safetensors file. Loaders skip it.
+inline constexpr std::string_view kIndexTensorName = "__welter__";
+
+/// Whether a U8 tensor of a packed file is a blob. Never true of one that was left as it was. Reads 8 bytes.
+bool is_blob(std::span<const std::byte> bytes);
+
+struct BlobInfo {
+  TensorType type;
+  /// If set, the blob holds no data: the tensor equals the one of this name in the same file, which is an ordinary
+  /// blob. Decode that one, or let `TensorReader` do it.
+  std::optional<std::string> duplicate_of;
+};
+
+BlobInfo blob_info(std::span<const std::byte> blob);
+
+/// As `TensorReader::read`. Throws on a duplicate's blob.
+void decode_blob(std::span<const std::byte> blob, std::span<std::byte> out, const Queue& queue = {});
+
+/// The most bytes that `encode_blob` can write: the tensor's size, and under 0.01% and 1 KiB more.
+std::size_t max_blob_bytes(const TensorType& type);
+
+/// Encodes `data`, in host memory, into `blob`, which has at least `max_blob_bytes`. Returns the bytes used.
+std::size_t encode_blob(const TensorType& type, std::span<const std::byte> data, std::span<std::byte> blob,
+                        int threads = 0);
+
+}  // namespace welter

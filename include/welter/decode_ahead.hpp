@@ -1,0 +1,47 @@
+// Running the first step of later products' pipelines on a side stream, while earlier layers work.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "welter/plan.hpp"
+
+namespace welter {
+
+/// The most that tuning lets slots and other scratch take together. A kernel's workspace adds up to 32 MiB.
+inline constexpr std::size_t kMostScratchBytes = std::size_t{480} << 20;
+
+/// One pass through a model. Two slots take turns: one is read while the other is filled.
+///
+/// It never allocates device memory or synchronises. A CUDA graph can capture it, from construction to destruction.
+class DecodeAhead {
+ public:
+  struct Item {
+    PackedView matrix;
+    Choice choice;  ///< Of any pipeline but `direct`.
+  };
+
+  /// What the two slots take together.
+  static std::size_t slot_bytes(std::span<const Item> order);
+
+  /// Starts on the first two matrices of `order`, which is the order in which `use` is expected. `slots` is aligned to
+  /// 256 bytes. It, the matrices and `side_stream`, a second cudaStream_t of the queue's device, outlive this object.
+  DecodeAhead(std::vector<Item> order, std::span<std::byte> slots, const Queue& queue, void* side_stream);
+  /// Makes the queue wait for the side stream. Later work in the queue may then reuse the slots.
+  ~DecodeAhead();
+
+  /// Calls `product` with the matrix's scratch, for it to enqueue `multiply_prepared` in the queue, and then starts on
+  /// what follows. Any order of calls is right; an unexpected one only waits for its decoding.
+  /// Returns false, having done nothing, for a matrix that is not in the order.
+  bool use(const PackedView& matrix,
+           const std::function<void(std::span<const std::byte> scratch, const Schedule& schedule)>& product);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace welter

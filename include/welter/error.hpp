@@ -1,0 +1,13 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace welter {
+
+/// What every Welter function throws. The message names the cause and is fit to show to a user.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace welter

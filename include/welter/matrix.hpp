@@ -1,0 +1,96 @@
+// Matrices in a resident layout: encoding them, and getting their weights back.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string_view>
+
+#include "welter/device.hpp"
+
+namespace welter {
+
+/// The bits of one BF16 value.
+using Bf16 = std::uint16_t;
+
+/// How a matrix lies in memory. Built at load and never stored; docs/layouts.md draws each one.
+enum class Layout : std::int32_t { dense, palette, huffman, block };
+
+std::string_view layout_name(Layout layout);
+/// Throws, listing the valid names, on any other.
+Layout parse_layout(std::string_view name);
+
+/// What the host must know of a packed matrix to launch work on it. Plain data, free to copy.
+struct MatrixInfo {
+  Layout layout = Layout::dense;
+  std::int32_t max_tile_bytes = 0;  ///< What a kernel must reserve to hold any one tile.
+  std::int64_t out_features = 0;
+  std::int64_t in_features = 0;
+  std::int64_t packed_bytes = 0;    ///< Everything, metadata and padding included.
+  std::int64_t table_bytes = 0;     ///< The part of packed_bytes that is the Huffman table.
+  std::int64_t patches = 0;         ///< Weights that the layout's code misses, kept beside it.
+  std::int64_t verbatim_tiles = 0;  ///< Tiles with rows that would not shrink, kept as they are.
+
+  [[nodiscard]] double bits_per_weight() const {
+    return 8.0 * static_cast<double>(packed_bytes) / static_cast<double>(out_features * in_features);
+  }
+  bool operator==(const MatrixInfo&) const = default;
+};
+
+/// A packed matrix in memory that someone else owns: `info.packed_bytes` at `data`, aligned to 16 bytes (128 is
+/// faster). The bytes hold no pointers and mean the same everywhere, so a plain copy moves them between devices.
+struct PackedView {
+  MatrixInfo info;
+  const std::byte* data = nullptr;
+};
+
+/// A contiguous row-major matrix, as in y = x Wᵀ.
+struct DenseView {
+  const Bf16* data = nullptr;
+  std::int64_t out_features = 0;
+  std::int64_t in_features = 0;
+};
+
+/// Returns that many bytes on the queue's device. The caller of `encode` keeps owning them.
+using Allocator = std::function<std::byte*(std::size_t bytes)>;
+
+/// What `encode` would give, without building it.
+MatrixInfo measure(const DenseView& weights, Layout layout, const Queue& queue);
+
+/// Whether a matrix is at least 3% smaller than it would be in `dense`.
+bool worth_packing(const MatrixInfo& info);
+
+enum class LayoutPolicy {
+  forced,            ///< Use the layout whatever it costs.
+  dense_unless_gain  ///< Use `dense` for a matrix that is not `worth_packing`.
+};
+
+/// Packs `weights`, each of whose sides is from 1 to 2²⁴. Calls `allocate` once, for the result. Waits for the queue.
+PackedView encode(const DenseView& weights, Layout layout, LayoutPolicy policy, const Allocator& allocate,
+                  const Queue& queue);
+
+/// Writes every weight back, bit for bit, as a contiguous row-major matrix. A GPU gives the work at most
+/// `multiprocessors` SMs' worth of blocks, or all of them for 0. Never allocates or synchronises.
+void decode(const PackedView& matrix, Bf16* weights, const Queue& queue, int multiprocessors = 0);
+
+/// An embedding look-up: row i of `out` becomes row `rows[i]` of the matrix. An index out of range throws on the
+/// CPU, and gives a row of NaN on a GPU. Never allocates or synchronises.
+void gather_rows(const PackedView& matrix, std::span<const std::int64_t> rows, Bf16* out, const Queue& queue);
+
+/// A packed matrix that owns its memory.
+class PackedMatrix {
+ public:
+  PackedMatrix(const DenseView& weights, Layout layout, LayoutPolicy policy, const Queue& queue);
+  /// Copies `source`, from host memory or from that device's, to the queue's device. Waits for the queue.
+  PackedMatrix(const PackedView& source, const Queue& queue);
+
+  [[nodiscard]] const MatrixInfo& info() const { return info_; }
+  [[nodiscard]] PackedView view() const { return {info_, memory_.data()}; }
+
+ private:
+  Buffer memory_;
+  MatrixInfo info_;
+};
+
+}  // namespace welter

@@ -1,0 +1,60 @@
+// Finding a plan by timing a whole step of a model. docs/tuning.md describes the search.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "welter/decode_ahead.hpp"
+
+namespace welter {
+
+/// The matrices that one step multiplies by this many tokens.
+struct Step {
+  std::int64_t tokens = 1;
+  std::vector<MatrixInfo> matrices;
+};
+
+/// Measures the seconds that a step of `tokens` takes under `plan`, afresh on each call. Infinity rules the plan out.
+using StepTimer = std::function<double(const Plan& plan, std::int64_t tokens)>;
+
+struct TuneOptions {
+  /// The file to add to, after each step; by default the cached plan. Its entries for other shapes and counts stay.
+  std::optional<std::filesystem::path> plan{};
+  /// For all steps together. The search stops early enough to check its result, but times each step at least once.
+  double seconds = 240;
+  std::size_t scratch_bytes = kMostScratchBytes;  ///< For slots and other scratch together.
+  std::function<void(const std::string& line)> progress{};
+};
+
+struct TunedStep {
+  std::int64_t tokens = 0;
+  /// Timed in turns after the search. They are equal if nothing beat the built-in rule.
+  double untuned_seconds = 0;
+  double tuned_seconds = 0;
+  int trials = 0;          ///< Calls of the timer.
+  bool converged = false;  ///< False if time ran out first.
+  std::map<PlanKey, Choice> choices{};
+};
+
+struct TuneReport {
+  std::filesystem::path plan;
+  double seconds = 0;
+  std::vector<TunedStep> steps{};
+};
+
+/// One object with the members' names as keys.
+std::string to_json(const TuneReport& report);
+
+/// What the tuner tries for a matrix: `candidate_schedules`, then ways to decode ahead.
+std::vector<Choice> candidate_choices(const MatrixInfo& matrix, std::int64_t tokens, const GpuProperties& gpu);
+
+/// Coordinate descent, with a coordinate for each layout and shape. Throws before timing anything if the plan's file
+/// is malformed, is for another GPU, or cannot be written, and if two steps share a `PlanKey::tokens`.
+TuneReport tune(std::span<const Step> steps, const GpuProperties& gpu, const StepTimer& timer,
+                const TuneOptions& options = {});
+
+}  // namespace welter

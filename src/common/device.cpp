@@ -1,0 +1,116 @@
+#include "welter/device.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <new>
+
+#include "welter/error.hpp"
+
+#ifdef WELTER_HAS_CUDA
+#include <vector>
+
+#include "common/cuda_runtime.hpp"
+#endif
+
+namespace welter {
+namespace {
+
+constexpr std::align_val_t kAlignment{256};
+
+void require_gpu(Device device) {
+  if (!built_with_cuda()) throw Error("this is a CPU-only build of Welter: rebuild it with nvcc on the PATH");
+  if (device.cuda_index < 0 || device.cuda_index >= gpu_count()) {
+    throw Error(fmt::format("there is no CUDA device {} (devices found: {})", device.cuda_index, gpu_count()));
+  }
+}
+
+#ifdef WELTER_HAS_CUDA
+std::vector<GpuProperties> query_gpus() {
+  std::vector<GpuProperties> gpus;
+  for (int index = 0; index < gpu_count(); ++index) {
+    cudaDeviceProp found{};
+    cuda::check(cudaGetDeviceProperties(&found, index), "reading the GPU's properties");
+    gpus.push_back({found.name, found.major * 10 + found.minor, found.multiProcessorCount,
+                    static_cast<int>(found.sharedMemPerMultiprocessor), static_cast<int>(found.sharedMemPerBlockOptin),
+                    found.l2CacheSize, static_cast<std::int64_t>(found.totalGlobalMem)});
+  }
+  return gpus;
+}
+#endif
+
+}  // namespace
+
+#ifdef WELTER_HAS_CUDA
+bool built_with_cuda() { return true; }
+
+int gpu_count() {
+  static const int count = [] {
+    int found = 0;
+    return cudaGetDeviceCount(&found) == cudaSuccess ? found : 0;
+  }();
+  return count;
+}
+
+const GpuProperties& gpu_properties(Device device) {
+  require_gpu(device);
+  static const std::vector<GpuProperties> gpus = query_gpus();
+  return gpus[device.cuda_index];
+}
+#else
+bool built_with_cuda() { return false; }
+
+int gpu_count() { return 0; }
+
+const GpuProperties& gpu_properties(Device device) {
+  require_gpu(device);
+  __builtin_unreachable();
+}
+#endif
+
+void copy_bytes(std::span<const std::byte> from, std::byte* to, const Queue& queue) {
+  if (!queue.device.is_cuda()) {
+    std::ranges::copy(from, to);
+    return;
+  }
+  require_gpu(queue.device);
+#ifdef WELTER_HAS_CUDA
+  const cuda::DeviceGuard guard(queue.device);
+  cuda::check(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyDefault, cuda::stream_of(queue)), "copying");
+#endif
+}
+
+void synchronize(const Queue& queue) {
+  if (!queue.device.is_cuda()) return;
+  require_gpu(queue.device);
+#ifdef WELTER_HAS_CUDA
+  const cuda::DeviceGuard guard(queue.device);
+  cuda::check(cudaStreamSynchronize(cuda::stream_of(queue)), "waiting for the stream");
+#endif
+}
+
+Buffer::Buffer(std::size_t bytes, Device device) : memory_(nullptr, Free{device}), bytes_(bytes) {
+  if (!device.is_cuda()) {
+    memory_.reset(static_cast<std::byte*>(::operator new(bytes, kAlignment)));
+    return;
+  }
+  require_gpu(device);
+#ifdef WELTER_HAS_CUDA
+  const cuda::DeviceGuard guard(device);
+  void* memory = nullptr;
+  cuda::check(cudaMalloc(&memory, bytes), "allocating GPU memory");
+  memory_.reset(static_cast<std::byte*>(memory));
+#endif
+}
+
+void Buffer::Free::operator()(std::byte* memory) const {
+  if (!device.is_cuda()) {
+    ::operator delete(memory, kAlignment);
+    return;
+  }
+#ifdef WELTER_HAS_CUDA
+  cudaFree(memory);
+#endif
+}
+
+}  // namespace welter
