@@ -1,0 +1,49 @@
+// A blob: one tensor, as a header and its chunks.
+#pragma once
+
+#include "bundle/pieces.hpp"
+#include "welter/bundle.hpp"
+
+namespace welter::bundle {
+
+inline constexpr std::size_t kMagicBytes = 8;
+/// Blobs and their headers are padded to this, so that the tensors between them keep their alignment.
+inline constexpr std::uint64_t kBlobAlignment = 8;
+
+struct ChunkEntry {
+  codec::Codec codec = codec::Codec::raw;
+  std::uint32_t stored_bytes = 0;
+  Checksums checksums;
+};
+
+struct BlobHeader {
+  BlobInfo info;
+  std::vector<ChunkEntry> chunks{};  ///< None for a duplicate.
+};
+
+std::uint64_t chunk_count(std::uint64_t original_bytes);
+
+/// Known before any chunk is coded.
+std::uint64_t blob_header_bytes(const BlobInfo& info);
+/// Its last eight bytes are its checksum.
+std::vector<std::byte> write_blob_header(const BlobHeader& header);
+
+/// A blob whose header, size and padding have been checked.
+class StoredBlob {
+ public:
+  StoredBlob(const Source& source, std::uint64_t offset, std::uint64_t bytes);
+
+  [[nodiscard]] const BlobInfo& info() const { return header_.info; }
+  [[nodiscard]] std::uint64_t header_checksum() const { return header_checksum_; }
+
+  /// Appends the pieces that hold the original bytes from `first` up to `end`, with `first` going to `output_offset`.
+  void list_pieces(std::uint64_t first, std::uint64_t end, std::uint64_t output_offset,
+                   std::vector<Piece>& pieces) const;
+
+ private:
+  BlobHeader header_;
+  std::uint64_t header_checksum_ = 0;
+  std::uint64_t chunks_offset_ = 0;
+};
+
+}  // namespace welter::bundle

@@ -1,0 +1,143 @@
+#include "bundle/blob_writer.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+
+#include "bundle/dtype.hpp"
+#include "codec/dispatch.hpp"
+#include "common/host_device.hpp"
+
+namespace welter {
+namespace bundle {
+namespace {
+
+/// One chunk of a part. A part without chunks has one too, to claim its room.
+struct Task {
+  Part* part;
+  std::uint64_t chunk;
+};
+
+/// Codes a chunk and fills in its entry. The result lasts until this thread's next call.
+Bytes encode(const Source& source, const Part& part, std::uint64_t chunk, const TensorType& type, ChunkEntry& entry) {
+  thread_local std::vector<std::byte> scratch;
+  const std::uint64_t start = chunk * codec::kChunkBytes;
+  const Bytes original = source.view(part.source_offset + start,
+                                     std::min<std::uint64_t>(codec::kChunkBytes, part.original_bytes - start), scratch);
+  const std::uint64_t original_checksum = codec::checksum(original);
+  const codec::Chunk coded = codec::encode_chunk(original, dtype_named(type.dtype).float_bytes);
+  const std::uint64_t stored_checksum =
+      coded.codec == codec::Codec::raw ? original_checksum : codec::checksum(coded.stored);
+  entry = {coded.codec, static_cast<std::uint32_t>(coded.stored.size()), {stored_checksum, original_checksum}};
+  return coded.stored;
+}
+
+class Writer {
+ public:
+  Writer(const Source& source, std::uint64_t offset, const Sink& sink, Work& work)
+      : source_(source), sink_(sink), work_(work), end_(offset) {}
+
+  std::uint64_t write(std::span<Part> parts) {
+    std::vector<Task> tasks;
+    for (Part& part : parts) {
+      if (part.blob && !part.blob->info.duplicate_of) part.blob->chunks.resize(chunk_count(part.original_bytes));
+      const std::uint64_t chunks = part.blob ? std::max<std::uint64_t>(part.blob->chunks.size(), 1) : 1;
+      for (std::uint64_t chunk = 0; chunk < chunks; ++chunk) tasks.push_back({&part, chunk});
+    }
+    work_.for_each(tasks.size(), [&](std::size_t index) {
+      try {
+        run(*tasks[index].part, tasks[index].chunk, index);
+      } catch (...) {
+        turns_.abandon();
+        throw;
+      }
+    });
+    return end_;
+  }
+
+ private:
+  void run(Part& part, std::uint64_t chunk, std::size_t turn) {
+    Bytes stored;
+    if (part.blob && !part.blob->chunks.empty()) {
+      BlobHeader& blob = *part.blob;
+      stored = encode(source_, part, chunk, blob.info.type, blob.chunks[chunk]);
+      if (part.may_stay_plain && blob.chunks.size() == 1 &&
+          blob_header_bytes(blob.info) + stored.size() + kLeastSaving > part.original_bytes) {
+        part.blob.reset();
+      }
+    }
+    if (!part.blob) {
+      turns_.take(turn, [&] {
+        part.stored_offset = end_;
+        part.stored_bytes = part.original_bytes;
+        end_ += part.original_bytes;
+      });
+      return;
+    }
+
+    const BlobHeader& blob = *part.blob;
+    const bool is_last = chunk + 1 >= blob.chunks.size();
+    std::uint64_t offset = 0;
+    const bool has_room = turns_.take(turn, [&] {
+      if (chunk == 0) part.stored_offset = std::exchange(end_, end_ + blob_header_bytes(blob.info));
+      offset = std::exchange(end_, end_ + stored.size());
+      if (!is_last) return;
+      part.stored_bytes = round_up(end_ - part.stored_offset, kBlobAlignment);
+      end_ = part.stored_offset + part.stored_bytes;
+    });
+    if (!has_room) return;
+    sink_(offset, stored);
+    if (is_last) {
+      // Every earlier chunk filled in its entry before it took its turn.
+      const std::vector<std::byte> header = write_blob_header(blob);
+      part.header_checksum = codec::load<std::uint64_t>(&header[header.size() - sizeof(std::uint64_t)]);
+      sink_(part.stored_offset, header);
+      constexpr std::array<std::byte, kBlobAlignment> kZeros = {};
+      offset += stored.size();
+      sink_(offset, std::span(kZeros).first(part.stored_offset + part.stored_bytes - offset));
+    }
+    work_.advance(is_last ? part.original_bytes - chunk * codec::kChunkBytes : codec::kChunkBytes);
+  }
+
+  const Source& source_;
+  const Sink& sink_;
+  Work& work_;
+  Turns turns_;
+  std::uint64_t end_;
+};
+
+}  // namespace
+
+std::uint64_t write_blobs(const Source& source, std::span<Part> parts, std::uint64_t offset, const Sink& sink,
+                          Work& work) {
+  return Writer(source, offset, sink, work).write(parts);
+}
+
+std::uint64_t max_stored_bytes(const Part& part) {
+  if (!part.blob || (part.may_stay_plain && chunk_count(part.original_bytes) == 1)) return part.original_bytes;
+  const BlobInfo& info = part.blob->info;
+  return round_up(blob_header_bytes(info) + (info.duplicate_of ? 0 : part.original_bytes), kBlobAlignment);
+}
+
+}  // namespace bundle
+
+std::size_t max_blob_bytes(const TensorType& type) {
+  return bundle::max_stored_bytes({.original_bytes = type.bytes(), .blob = bundle::BlobHeader{{type, {}}}});
+}
+
+std::size_t encode_blob(const TensorType& type, std::span<const std::byte> data, std::span<std::byte> blob,
+                        int threads) {
+  if (data.size() != type.bytes()) {
+    throw Error(fmt::format("a tensor of this dtype and shape has {} bytes, not {}", type.bytes(), data.size()));
+  }
+  if (blob.size() < max_blob_bytes(type)) {
+    throw Error(fmt::format("the blob needs room for {} bytes, not {}", max_blob_bytes(type), blob.size()));
+  }
+  bundle::Part part = {.original_bytes = data.size(), .blob = bundle::BlobHeader{{type, {}}}};
+  bundle::Work work({.threads = threads});
+  const auto copy = [&](std::uint64_t offset, bundle::Bytes bytes) { std::ranges::copy(bytes, blob.data() + offset); };
+  return bundle::write_blobs(bundle::MemorySource(data, "the tensor"), {&part, 1}, 0, copy, work);
+}
+
+}  // namespace welter

@@ -1,0 +1,96 @@
+#include "bundle/config.hpp"
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "bundle/limits.hpp"
+#include "codec/bytes.hpp"
+
+namespace welter::bundle {
+namespace {
+
+constexpr std::string_view kKey = R"("quantization_config")";
+constexpr std::string_view kSpace = " \t\r\n";
+constexpr std::size_t kNowhere = std::string_view::npos;
+
+/// Places in a JSON object. A parser gives none, and refuses the numbers that Python allows.
+struct Outline {
+  std::size_t members_end = 0;         ///< After the last member, or after the brace if there is none.
+  std::size_t value_begin = kNowhere;  ///< Of the last member named kKey.
+  std::size_t value_end = kNowhere;
+};
+
+std::size_t closing_quote(std::string_view text, std::size_t opening) {
+  std::size_t at = text.find_first_of("\"\\", opening + 1);
+  while (at != kNowhere && text[at] == '\\') at = text.find_first_of("\"\\", at + 2);
+  return at;
+}
+
+std::optional<Outline> outline_of(std::string_view text) {
+  const std::size_t brace = text.find_first_not_of(kSpace, text.starts_with("\xef\xbb\xbf") ? 3 : 0);
+  if (brace == kNowhere || text[brace] != '{') return std::nullopt;
+  const auto end_before = [&](std::size_t at) { return text.find_last_not_of(kSpace, at - 1) + 1; };
+  Outline outline;
+  std::string_view last_string;
+  bool is_in_value = false;
+  std::size_t depth = 1;
+  for (std::size_t at = brace + 1; at < text.size(); ++at) {
+    const char next = text[at];
+    if (next == '"') {
+      const std::size_t closing = closing_quote(text, at);
+      if (closing == kNowhere) break;
+      last_string = text.substr(at, closing + 1 - at);
+      at = closing;
+    } else if (depth == 1 && next == ':' && last_string == kKey) {
+      outline.value_begin = outline.value_end = at + 1;
+      is_in_value = true;
+    } else if (depth == 1 && (next == ',' || next == '}')) {
+      if (std::exchange(is_in_value, false)) outline.value_end = end_before(at);
+      if (next == ',') continue;
+      outline.members_end = end_before(at);
+      if (text.find_first_not_of(kSpace, at + 1) == kNowhere) return outline;
+      break;
+    } else if (next == '{' || next == '[') {
+      ++depth;
+    } else if ((next == '}' || next == ']') && --depth == 0) {
+      break;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<EditedConfig> mark_config(std::string_view original) {
+  const std::optional<Outline> outline = outline_of(original);
+  if (!outline) return std::nullopt;
+  EditedConfig edited = {std::string(original), {}};
+  const auto insert = [&](std::size_t offset, const std::string& text) {
+    edited.text.insert(offset, text);
+    edited.insertions.push_back({static_cast<std::uint32_t>(offset), static_cast<std::uint32_t>(text.size())});
+  };
+  const std::string opening = fmt::format(R"( {{"quant_method": "welter", "format_version": {})", kFormatVersion);
+  if (outline->value_begin == kNowhere) {
+    const bool is_empty = original[outline->members_end - 1] == '{';
+    insert(outline->members_end, fmt::format("{}\n  {}:{}}}", is_empty ? "" : ",", kKey, opening));
+  } else {
+    insert(outline->value_begin, opening + R"(, "original":)");
+    insert(outline->value_end + edited.insertions[0].bytes, "}");
+  }
+  return edited;
+}
+
+std::string remove_insertions(std::string_view edited, const std::vector<Insertion>& insertions) {
+  std::string original;
+  std::uint64_t kept_from = 0;
+  for (const Insertion& insertion : insertions) {
+    const std::uint64_t end = std::uint64_t{insertion.offset} + insertion.bytes;
+    codec::expect(insertion.offset >= kept_from && end <= edited.size(), "its edits do not fit it");
+    original += edited.substr(kept_from, insertion.offset - kept_from);
+    kept_from = end;
+  }
+  return original += edited.substr(kept_from);
+}
+
+}  // namespace welter::bundle

@@ -1,0 +1,97 @@
+// Reading and writing at offsets. Files are never mapped: memory stays bounded, and a file that shrinks gives an error
+// instead of a signal.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <utility>
+
+#include "codec/bytes.hpp"
+
+namespace welter::bundle {
+
+using codec::Bytes;
+using codec::MutableBytes;
+namespace fs = std::filesystem;
+
+/// Throws "cannot `action` `path`: cause", with errno's cause unless given another.
+[[noreturn]] void throw_system_error(std::string_view action, const fs::path& path, int cause = errno);
+
+class Descriptor {
+ public:
+  /// As open(2). `action` is for the message.
+  Descriptor(const fs::path& path, int flags, std::string_view action, unsigned mode = 0);
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  [[nodiscard]] int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+/// Bytes in a file or in memory, which any number of threads may read.
+class Source {
+ public:
+  virtual ~Source() = default;
+
+  /// How messages call it.
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual std::uint64_t size() const = 0;
+  /// Throws `Damaged` on a range that is not inside.
+  virtual void read(std::uint64_t offset, MutableBytes out) const = 0;
+  /// The same, into `scratch` unless the bytes are in memory already.
+  virtual Bytes view(std::uint64_t offset, std::uint64_t count, std::vector<std::byte>& scratch) const;
+
+ protected:
+  void expect_inside(std::uint64_t offset, std::uint64_t count) const;
+};
+
+class MemorySource final : public Source {
+ public:
+  MemorySource(Bytes bytes, std::string name) : bytes_(bytes), name_(std::move(name)) {}
+
+  [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] std::uint64_t size() const override { return bytes_.size(); }
+  void read(std::uint64_t offset, MutableBytes out) const override;
+  Bytes view(std::uint64_t offset, std::uint64_t count, std::vector<std::byte>& scratch) const override;
+
+ private:
+  Bytes bytes_;
+  std::string name_;
+};
+
+class InputFile final : public Source {
+ public:
+  /// Follows links. Throws on anything but a regular file.
+  explicit InputFile(fs::path path);
+
+  [[nodiscard]] std::string name() const override;
+  [[nodiscard]] std::uint64_t size() const override { return size_; }
+  void read(std::uint64_t offset, MutableBytes out) const override;
+  /// Throws if something has written to it since it was opened.
+  void require_unchanged() const;
+
+ private:
+  fs::path path_;
+  Descriptor descriptor_;
+  std::uint64_t size_ = 0;
+  std::pair<std::int64_t, std::int64_t> modified_;
+};
+
+/// Takes bytes for an offset, in any order and from several threads at once.
+using Sink = std::function<void(std::uint64_t offset, Bytes bytes)>;
+
+inline void discard(std::uint64_t /*offset*/, Bytes /*bytes*/) {}
+
+/// Creates a file that must not exist, has `fill` write it, and waits until it is on the disk. Messages call it
+/// `final_path`.
+void create_file(const fs::path& path, const fs::path& final_path, bool is_executable,
+                 const std::function<void(const Sink&)>& fill);
+
+}  // namespace welter::bundle

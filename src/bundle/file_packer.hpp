@@ -1,0 +1,44 @@
+// Turning one file into a packed file.
+#pragma once
+
+#include <map>
+
+#include "bundle/blob_writer.hpp"
+#include "bundle/index.hpp"
+#include "bundle/safetensors.hpp"
+#include "bundle/work.hpp"
+
+namespace welter::bundle {
+
+/// Whether a tensor's whole name matches one of the globs, or there are none.
+bool is_chosen(const std::string& name, const std::vector<std::string>& globs);
+
+/// What a file will become, decided before anything is written.
+class FilePacker {
+ public:
+  /// Tensor by tensor. Throws `NotSafetensors`.
+  static FilePacker of_tensors(const Source& source, const std::vector<std::string>& only, Work& work);
+  static FilePacker of_opaque_bytes(const Source& source);
+
+  Index write(const Sink& sink, Work& work) &&;
+
+ private:
+  explicit FilePacker(const Source& source);
+
+  void plan_parts(const std::vector<std::string>& only);
+  void find_duplicates(Work& work);
+  void list_segments();
+  void copy_plain_segment(Segment& segment, const Sink& sink, Work& work) const;
+
+  enum class Sizes { written, largest };
+  /// The stored header's JSON; or, before anything is written, a text that it cannot be longer than.
+  [[nodiscard]] std::string stored_header(Sizes sizes) const;
+
+  const Source& source_;
+  Header header_;
+  Index index_;
+  std::vector<Part> parts_;                       ///< One for each tensor.
+  std::map<std::size_t, std::size_t> originals_;  ///< For each duplicate, the part that it repeats.
+};
+
+}  // namespace welter::bundle

@@ -1,0 +1,106 @@
+#include "bundle/index.hpp"
+
+#include <algorithm>
+
+#include "bundle/limits.hpp"
+#include "bundle/safetensors.hpp"
+#include "codec/dispatch.hpp"
+#include "common/host_device.hpp"
+
+namespace welter::bundle {
+namespace {
+
+using codec::expect;
+
+Segment read_segment(codec::ByteReader& in, const Index& index) {
+  Segment segment;
+  segment.kind = static_cast<Segment::Kind>(in.read<std::uint8_t>());
+  expect(segment.kind <= Segment::Kind::duplicate, "a segment's kind is unknown");
+  segment.original_bytes = in.read<std::uint64_t>();
+  expect(segment.original_bytes > 0 && segment.original_bytes <= kMaxFileBytes - index.original_file_bytes(),
+         "it declares an empty segment, or a size past the limit of 1 TiB");
+  const bool is_plain = segment.kind == Segment::Kind::plain;
+  segment.stored_bytes = is_plain ? segment.original_bytes : in.read<std::uint64_t>();
+  const std::uint64_t checksums = is_plain ? ceil_div(segment.original_bytes, kPlainBlockBytes) : 1;
+  const Bytes listed = in.take(checksums * sizeof(std::uint64_t));
+  segment.checksums.resize(checksums);
+  std::memcpy(segment.checksums.data(), listed.data(), listed.size());
+  if (segment.kind == Segment::Kind::duplicate) {
+    segment.duplicate_of = in.read<std::uint32_t>();
+    expect(segment.duplicate_of < index.segments.size() &&
+               index.segments[segment.duplicate_of].kind == Segment::Kind::blob &&
+               index.segments[segment.duplicate_of].original_bytes == segment.original_bytes,
+           "a duplicate does not refer to an earlier blob of its size");
+  }
+  return segment;
+}
+
+}  // namespace
+
+std::uint64_t Index::original_data_bytes() const {
+  return segments.empty() ? 0 : segments.back().original_offset + segments.back().original_bytes;
+}
+
+std::uint64_t Index::stored_data_end() const {
+  return segments.empty() ? stored_preamble_bytes : segments.back().stored_offset + segments.back().stored_bytes;
+}
+
+const Segment& Index::segment_at(std::uint64_t original_offset) const {
+  return *std::prev(std::ranges::upper_bound(segments, original_offset, {}, &Segment::original_offset));
+}
+
+void Index::append(Segment segment) {
+  segment.original_offset = original_data_bytes();
+  segment.stored_offset = stored_data_end();
+  segments.push_back(std::move(segment));
+}
+
+void write_index(Index& index, const Sink& sink) {
+  std::vector<std::byte> payload;
+  codec::ByteWriter out(payload);
+  out.write<std::uint32_t>(index.stored_preamble_bytes);
+  out.write_text(codec::text_of(index.original_preamble));
+  out.write<std::uint32_t>(index.segments.size());
+  for (const Segment& segment : index.segments) {
+    out.write<std::uint8_t>(static_cast<std::uint8_t>(segment.kind));
+    out.write<std::uint64_t>(segment.original_bytes);
+    if (segment.kind != Segment::Kind::plain) out.write<std::uint64_t>(segment.stored_bytes);
+    out.append(std::as_bytes(std::span(segment.checksums)));
+    if (segment.kind == Segment::Kind::duplicate) out.write<std::uint32_t>(segment.duplicate_of);
+  }
+  index.seal = write_record(kIndexMagic, payload, index.stored_data_end() + sizeof(std::uint64_t), sink);
+}
+
+void write_stored_preamble(const Index& index, Bytes preamble, const Sink& sink) {
+  const std::uint64_t checksum = codec::checksum(preamble);
+  sink(index.stored_data_end(), std::as_bytes(std::span(&checksum, 1)));
+  sink(0, preamble);
+}
+
+Index read_index(const Source& source) {
+  Index index;
+  std::vector<std::byte> buffer;
+  index.seal = read_record(kIndexMagic, source, buffer);
+  codec::ByteReader in(buffer);
+  index.stored_preamble_bytes = in.read<std::uint32_t>();
+  const Bytes preamble = in.take(in.read<std::uint32_t>());
+  expect(std::max<std::uint64_t>(index.stored_preamble_bytes, preamble.size()) <= kLengthBytes + kMaxHeaderBytes,
+         "it declares a header past the limit of 100,000,000 bytes");
+  index.original_preamble.assign(preamble.begin(), preamble.end());
+  const std::size_t segments = in.read<std::uint32_t>();
+  expect(segments <= kMaxTensors, "it declares more than the limit of 1,000,000 segments");
+  while (index.segments.size() < segments) {
+    Segment segment = read_segment(in, index);
+    expect(segment.stored_bytes <= source.size(), "it is shorter than its index says");
+    index.append(std::move(segment));
+  }
+  expect(in.remaining() == 0, "its index is longer than its fields");
+  expect(index.stored_file_bytes() == source.size(), "its size is not what its index says");
+
+  const auto checksum = codec::load<std::uint64_t>(source.view(index.stored_data_end(), 8, buffer).data());
+  expect(codec::checksum(source.view(0, index.stored_preamble_bytes, buffer)) == checksum,
+         "its header fails its checksum");
+  return index;
+}
+
+}  // namespace welter::bundle

@@ -1,0 +1,22 @@
+// What the format allows. docs/format.md states each limit; all are checked before memory is allocated for them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace welter::bundle {
+
+inline constexpr std::uint32_t kFormatVersion = 1;
+
+inline constexpr std::uint64_t kMaxFileBytes = std::uint64_t{1} << 40;
+inline constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  ///< The safetensors library's own limit.
+inline constexpr std::size_t kMaxTensors = 1'000'000;
+inline constexpr std::size_t kMaxRank = 64;
+inline constexpr int kMaxJsonDepth = 128;
+inline constexpr std::size_t kMaxRecordBytes = std::size_t{1} << 28;  ///< An index or a manifest, decompressed.
+inline constexpr std::size_t kMaxFiles = 1'000'000;
+inline constexpr std::size_t kMaxPathBytes = 4096;
+inline constexpr int kMaxFolderDepth = 64;
+inline constexpr std::size_t kMaxConfigBytes = std::size_t{1} << 26;
+
+}  // namespace welter::bundle

@@ -1,0 +1,147 @@
+#include "bundle/manifest.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+
+#include "bundle/blob.hpp"
+#include "bundle/limits.hpp"
+#include "bundle/text.hpp"
+#include "codec/dispatch.hpp"
+
+namespace welter::bundle {
+namespace {
+
+using codec::expect;
+
+bool stays_inside(std::string_view path) {
+  if (path.size() > kMaxPathBytes || path.find('\0') != std::string_view::npos) return false;
+  const std::string parts = '/' + std::string(path) + '/';
+  return std::ranges::count(path, '/') <= kMaxFolderDepth &&
+         std::ranges::all_of(std::array{"//", "/./", "/../"},
+                             [&](const char* bad) { return parts.find(bad) == std::string::npos; });
+}
+
+Entry read_entry(codec::ByteReader& in) {
+  Entry entry;
+  const std::string_view path = in.read_text();
+  if (!stays_inside(path)) throw codec::Damaged("it lists the unsafe path " + in_quotes(path));
+  entry.path = path;
+  entry.storage = static_cast<Storage>(in.read<std::uint8_t>());
+  expect(entry.storage <= Storage::opaque, "a file's storage is unknown");
+  entry.is_executable = in.read<std::uint8_t>() != 0;
+  entry.original_bytes = in.read<std::uint64_t>();
+  entry.stored_bytes = in.read<std::uint64_t>();
+  entry.checksum = in.read<std::uint64_t>();
+  entry.insertions.resize(in.read<std::uint8_t>());
+  std::uint64_t inserted_bytes = 0;
+  for (Insertion& insertion : entry.insertions) {
+    insertion = {in.read<std::uint32_t>(), in.read<std::uint32_t>()};
+    inserted_bytes += insertion.bytes;
+  }
+  const bool is_edited = entry.storage == Storage::edited;
+  expect(entry.original_bytes <= kMaxFileBytes && (!is_edited || entry.stored_bytes <= kMaxConfigBytes),
+         "it declares a size past the limit");
+  expect(is_edited != entry.insertions.empty() &&
+             (entry.is_packed() || entry.original_bytes + inserted_bytes == entry.stored_bytes),
+         "a file's sizes disagree");
+  return entry;
+}
+
+}  // namespace
+
+void Entry::describe(const Index& index) {
+  storage = index.is_opaque() ? Storage::opaque : Storage::tensors;
+  original_bytes = index.original_file_bytes();
+  stored_bytes = index.stored_file_bytes();
+  checksum = index.seal.checksum;
+}
+
+FileReport Entry::report() const {
+  static constexpr std::array kNames = {"folder", "copied", "edited", "tensors", "opaque"};
+  return {path, kNames.at(static_cast<std::size_t>(storage)), original_bytes, stored_bytes};
+}
+
+std::uint64_t total_original_bytes(const Manifest& manifest) {
+  std::uint64_t total = 0;
+  for (const Entry& entry : manifest) total += entry.original_bytes;
+  return total;
+}
+
+std::uint64_t write_manifest(const Manifest& manifest, const Sink& sink) {
+  std::vector<std::byte> payload;
+  codec::ByteWriter out(payload);
+  out.write<std::uint32_t>(manifest.size());
+  for (const Entry& entry : manifest) {
+    out.write_text(entry.path);
+    out.write<std::uint8_t>(static_cast<std::uint8_t>(entry.storage));
+    out.write<std::uint8_t>(entry.is_executable ? 1 : 0);
+    out.write<std::uint64_t>(entry.original_bytes);
+    out.write<std::uint64_t>(entry.stored_bytes);
+    out.write<std::uint64_t>(entry.checksum);
+    out.write<std::uint8_t>(entry.insertions.size());
+    for (const Insertion& insertion : entry.insertions) {
+      out.write<std::uint32_t>(insertion.offset);
+      out.write<std::uint32_t>(insertion.bytes);
+    }
+  }
+  return write_record(kManifestMagic, payload, 0, sink).stored_bytes;
+}
+
+Manifest read_manifest(const Source& source) {
+  return naming_damage(source.name(), [&] {
+    std::vector<std::byte> payload;
+    expect(read_record(kManifestMagic, source, payload).stored_bytes == source.size(),
+           "it has bytes before its record");
+    codec::ByteReader in(payload);
+    const std::size_t count = in.read<std::uint32_t>();
+    expect(count <= kMaxFiles, "it declares more than the limit of 1,000,000 files");
+    Manifest manifest;
+    while (manifest.size() < count) {
+      Entry entry = read_entry(in);
+      expect(manifest.empty() || manifest.back().path < entry.path, "its paths repeat, or are out of order");
+      manifest.push_back(std::move(entry));
+    }
+    expect(in.remaining() == 0, "it is longer than its fields");
+    return manifest;
+  });
+}
+
+std::uint64_t copy_file(const Source& source, const Sink& sink, Work& work) {
+  std::vector<std::uint64_t> checksums(chunk_count(source.size()));
+  work.for_each(checksums.size(), [&](std::size_t chunk) {
+    thread_local std::vector<std::byte> scratch;
+    const std::uint64_t at = chunk * codec::kChunkBytes;
+    const Bytes bytes = source.view(at, std::min<std::uint64_t>(codec::kChunkBytes, source.size() - at), scratch);
+    checksums[chunk] = codec::checksum(bytes);
+    sink(at, bytes);
+    work.advance(bytes.size());
+  });
+  return codec::checksum(std::as_bytes(std::span(checksums)));
+}
+
+InputFile open_entry(const fs::path& folder, const Entry& entry) {
+  std::error_code ignored;
+  if (fs::status(folder / entry.path, ignored).type() == fs::file_type::not_found) {
+    throw Error(fmt::format("{} is incomplete: {} is missing", shown(folder), printable(entry.path)));
+  }
+  InputFile file(folder / entry.path);
+  if (file.size() != entry.stored_bytes) {
+    throw Error(fmt::format("{} is damaged or was edited: it has {} bytes, and had {} when it was packed", file.name(),
+                            file.size(), entry.stored_bytes));
+  }
+  return file;
+}
+
+Index read_entry_index(const Source& source, const Entry& entry) {
+  Index index = read_index(source);
+  Entry found;
+  found.describe(index);
+  expect(found.checksum == entry.checksum && found.storage == entry.storage &&
+             found.original_bytes == entry.original_bytes,
+         "it is not the file that the manifest lists");
+  return index;
+}
+
+}  // namespace welter::bundle

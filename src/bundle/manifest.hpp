@@ -1,0 +1,51 @@
+// The manifest of a bundle that is a folder: every file, with its size and checksum.
+#pragma once
+
+#include "bundle/config.hpp"
+#include "bundle/index.hpp"
+#include "bundle/work.hpp"
+
+namespace welter::bundle {
+
+inline constexpr std::string_view kManifestName = "welter.manifest";
+inline constexpr std::string_view kManifestMagic = "\x89WELTERM";
+
+/// These numbers are stored.
+enum class Storage : std::uint8_t { folder, copied, edited, tensors, opaque };
+
+struct Entry {
+  std::string path;  ///< Relative, with `/` between its parts.
+  Storage storage = Storage::copied;
+  bool is_executable = false;
+  std::uint64_t original_bytes = 0;
+  std::uint64_t stored_bytes = 0;
+  std::uint64_t checksum = 0;  ///< A packed file's seal; otherwise `copy_file`'s of the stored bytes.
+  std::vector<Insertion> insertions{};
+
+  [[nodiscard]] bool is_packed() const { return storage == Storage::tensors || storage == Storage::opaque; }
+  /// Takes the storage, sizes and checksum of a packed file.
+  void describe(const Index& index);
+  [[nodiscard]] FileReport report() const;
+};
+
+/// In order of path, so a folder comes before what is in it.
+using Manifest = std::vector<Entry>;
+
+std::uint64_t total_original_bytes(const Manifest& manifest);
+
+/// Returns the bytes written.
+std::uint64_t write_manifest(const Manifest& manifest, const Sink& sink);
+
+/// No path that it returns can lead out of the folder.
+Manifest read_manifest(const Source& source);
+
+/// Gives `sink` the source's bytes, and returns a checksum of them.
+std::uint64_t copy_file(const Source& source, const Sink& sink, Work& work);
+
+/// Opens a file that the manifest of `folder` lists, and checks its size.
+InputFile open_entry(const fs::path& folder, const Entry& entry);
+
+/// Reads a packed file's index, and checks that it is the one that the manifest lists.
+Index read_entry_index(const Source& source, const Entry& entry);
+
+}  // namespace welter::bundle

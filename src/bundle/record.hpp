@@ -1,0 +1,21 @@
+// A sealed record: compressed bytes and a trailer that checks them. An index and a manifest are each one.
+#pragma once
+
+#include "bundle/file.hpp"
+
+namespace welter::bundle {
+
+struct Seal {
+  std::uint64_t stored_bytes = 0;
+  std::uint64_t checksum = 0;
+};
+
+/// Writes the record at `offset`.
+Seal write_record(std::string_view magic, Bytes payload, std::uint64_t offset, const Sink& sink);
+
+bool ends_with(const Source& source, std::string_view magic);
+
+/// Reads the record that ends the source.
+Seal read_record(std::string_view magic, const Source& source, std::vector<std::byte>& payload);
+
+}  // namespace welter::bundle

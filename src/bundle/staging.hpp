@@ -1,0 +1,32 @@
+// Making a file or folder appear whole or not at all.
+#pragma once
+
+#include "bundle/file.hpp"
+
+namespace welter::bundle {
+
+/// Output is built inside a hidden sibling of its destination, and renamed into place when it is all on the disk.
+/// The sibling is locked while in use and named after the destination, so a rerun clears what a killed run left.
+class Staging {
+ public:
+  /// Throws if the destination exists, lies inside `source`, or is being written by another process.
+  Staging(const fs::path& source, const fs::path& destination);
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+  ~Staging();
+
+  // `path` is relative to the destination, and empty for the destination itself.
+  void add_folder(const std::string& path);
+  void add_file(const std::string& path, bool is_executable, const std::function<void(const Sink&)>& fill);
+
+  /// Never replaces anything.
+  void publish();
+
+ private:
+  fs::path destination_;
+  fs::path sibling_;
+  Descriptor lock_;
+  std::vector<fs::path> folders_;
+};
+
+}  // namespace welter::bundle

@@ -1,0 +1,86 @@
+#include "bundle/work.hpp"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <exception>
+
+namespace welter::bundle {
+namespace {
+
+/// Each thread holds a few chunks' worth of buffers, so this bounds the memory. No disk keeps up with so many.
+constexpr int kMaxThreads = 32;
+
+/// About as long as a chunk takes to code. Waking a thread that has gone to sleep can take as long again.
+constexpr std::chrono::milliseconds kPollingTime(1);
+
+}  // namespace
+
+Work::Work(Job job, std::uint64_t total_bytes)
+    : job_(std::move(job)),
+      threads_(std::min(job_.threads > 0 ? job_.threads : omp_get_max_threads(), kMaxThreads)),
+      total_bytes_(total_bytes) {
+  if (job_.threads < 0) throw Error("the number of threads cannot be negative");
+}
+
+void Work::for_each(std::size_t count, const std::function<void(std::size_t)>& task) const {
+  std::atomic<std::size_t> next = 0;
+  std::exception_ptr failure;
+  // The whole team or none: OpenMP ends the threads that a smaller team leaves out, and their buffers with them.
+#pragma omp parallel num_threads(threads_) if (count > 1)
+  try {
+    for (std::size_t index = next++; index < count; index = next++) task(index);
+  } catch (...) {
+    next = count;
+#pragma omp critical(welter_work_failure)
+    if (!failure) failure = std::current_exception();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Work::advance(std::uint64_t bytes) {
+  const std::uint64_t done = done_bytes_ += bytes;
+  if (!job_.progress || std::this_thread::get_id() != owner_) return;
+  if (!job_.progress(std::min(done, total_bytes_), total_bytes_)) throw Cancelled();
+}
+
+void Work::warn(const std::string& message) {
+  warnings_.push_back(message);
+  if (job_.warn) job_.warn(message);
+}
+
+void Work::complete(Report& report) {
+  for (const FileReport& file : report.files) {
+    report.original_bytes += file.original_bytes;
+    report.stored_bytes += file.stored_bytes;
+  }
+  report.warnings = warnings_;
+  report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+}
+
+bool Turns::take(std::size_t index, const std::function<void()>& step) {
+  const auto is_due = [&] { return next_ == index || is_abandoned_; };
+  const auto sleep_time = std::chrono::steady_clock::now() + kPollingTime;
+  while (!is_due() && std::chrono::steady_clock::now() < sleep_time) std::this_thread::yield();
+  std::unique_lock lock(mutex_, std::defer_lock);
+  if (!is_due()) {
+    lock.lock();
+    changed_.wait(lock, is_due);
+    lock.unlock();
+  }
+  if (is_abandoned_) return false;
+  step();
+  lock.lock();
+  ++next_;
+  lock.unlock();
+  changed_.notify_all();
+  return true;
+}
+
+void Turns::abandon() {
+  const std::scoped_lock lock(mutex_);
+  is_abandoned_ = true;
+  changed_.notify_all();
+}
+
+}  // namespace welter::bundle

@@ -1,0 +1,56 @@
+// Spreading chunks over threads, and telling the caller how far they are.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "welter/bundle.hpp"
+
+namespace welter::bundle {
+
+/// One call's threads, progress and warnings.
+class Work {
+ public:
+  explicit Work(Job job, std::uint64_t total_bytes = 0);
+
+  [[nodiscard]] int threads() const { return threads_; }
+
+  /// Runs `task` for every index, starting them in order. After one throws, starts no more, and throws the same.
+  void for_each(std::size_t count, const std::function<void(std::size_t index)>& task) const;
+
+  /// From any thread. On the one that made this object it reports, and throws `Cancelled` if told to stop.
+  void advance(std::uint64_t bytes);
+  void warn(const std::string& message);
+
+  /// Fills in a report's warnings and time, and adds its files to its totals.
+  void complete(Report& report);
+
+ private:
+  Job job_;
+  int threads_;
+  std::uint64_t total_bytes_;
+  std::atomic<std::uint64_t> done_bytes_ = 0;
+  std::vector<std::string> warnings_;
+  std::thread::id owner_ = std::this_thread::get_id();
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+/// Lets the tasks of `Work::for_each` each do one step in the order of their indices.
+class Turns {
+ public:
+  /// Every task must call this, or `abandon`. Returns false, without the step, once any has called that.
+  bool take(std::size_t index, const std::function<void()>& step);
+  void abandon();
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<std::size_t> next_ = 0;
+  std::atomic<bool> is_abandoned_ = false;
+};
+
+}  // namespace welter::bundle

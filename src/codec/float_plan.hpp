@@ -1,0 +1,22 @@
+// Choosing, from a sample, how to code a chunk of floats.
+#pragma once
+
+#include <optional>
+
+#include "codec/bytes.hpp"
+#include "codec/levels.hpp"
+
+namespace welter::codec {
+
+struct FloatPlan {
+  Cut cut;
+  Counts counts = {};  ///< Of the sample's symbols.
+};
+
+/// `values` is one or more whole groups. The plan codes any values: what the sample missed only costs more.
+FloatPlan plan_floats(Bytes values, std::uint32_t value_bytes);
+
+/// Counts from a sample of a tail's plane, if coding it saves enough over packing it at `bits` to be worth the time.
+std::optional<Counts> plan_tail_plane(Bytes fields, int bits);
+
+}  // namespace welter::codec
