@@ -1,0 +1,71 @@
+// The `palette` layout: four bits for each high byte, a sign and a rank.
+#pragma once
+
+#include "layout/codebook.hpp"
+#include "layout/ranks.hpp"
+#include "layout/tail.hpp"
+#include "layout/warp.hpp"
+#include "welter/matrix.hpp"
+
+namespace welter::layout {
+
+/// A word holds two quads. Its halves are their ranks, just as `pick_bytes` takes them. The bit that each nibble has
+/// left over is a sign: the first quad's are already at the top of each byte, and the second's four bits below.
+struct PaletteCode {
+  static constexpr Layout kLayout = Layout::palette;
+  static constexpr bool kRanked = true;
+  static constexpr bool kHasTails = true;
+  static constexpr bool kHasTable = false;
+  static constexpr int kHeaderBytes = 0;
+  static constexpr int kWords = kStepQuads / 2;
+  using CodePlane = Plane<kWords>;
+
+  class Reader {
+   public:
+    WELTER_HOST_DEVICE Reader(const TileBytes& tile, StripEntry /*entry*/, int thread, const DecodeTable& /*table*/)
+        : codes_(tile.codes), thread_(thread) {}
+
+    [[nodiscard]] WELTER_HOST_DEVICE RankedQuads read(int step) const {
+      const Words<kWords> code = CodePlane::read(codes_, step, thread_);
+      RankedQuads quads;
+      WELTER_UNROLL
+      for (int quad = 0; quad < kStepQuads; quad += 2) {
+        const Word word = code[quad / 2];
+        quads.ranks[quad] = word & 0x77777777;
+        quads.ranks[quad + 1] = quads.ranks[quad] >> 16;
+        quads.signs[quad] = word;
+        quads.signs[quad + 1] = word << 4;
+      }
+      return quads;
+    }
+
+   private:
+    const std::byte* codes_;
+    int thread_;
+  };
+
+  struct Writer {
+    WELTER_HOST_DEVICE static Words<kWords> write(int /*step*/, const RankedQuads& quads,
+                                                  const Codeword* /*codebook*/) {
+      Words<kWords> code;
+      WELTER_UNROLL
+      for (int quad = 0; quad < kStepQuads; quad += 2) {
+        code[quad / 2] = (quads.ranks[quad] & 0xffff) | quads.ranks[quad + 1] << 16 | (quads.signs[quad] & kSignBits) |
+                         (quads.signs[quad + 1] & kSignBits) >> 4;
+      }
+      return code;
+    }
+  };
+
+  /// Nothing overflows a code of fixed length.
+  struct Pool {
+    int floor = 0;
+
+    WELTER_HOST_DEVICE explicit Pool(PerLane<Writer>& /*writers*/) {}
+    WELTER_HOST_DEVICE static int words() { return 0; }
+    WELTER_HOST_DEVICE static void write(PerLane<Writer>& /*writers*/, std::byte* /*tail*/, int /*strip*/,
+                                         int /*end_word*/) {}
+  };
+};
+
+}  // namespace welter::layout
