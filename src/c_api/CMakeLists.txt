@@ -1,0 +1,1 @@
+target_sources(welter PRIVATE c_api.cpp source.cpp)

@@ -1,0 +1,26 @@
+// Everything that the runtime asks of a GPU. Nothing here may be called in a CPU-only build.
+#pragma once
+
+#include "cuda/fused/arguments.hpp"
+#include "cuda/passes.hpp"
+#include "layout/backend.hpp"
+
+namespace welter::cuda {
+
+#ifdef WELTER_HAS_CUDA
+inline constexpr bool kBuilt = true;
+#else
+inline constexpr bool kBuilt = false;
+#endif
+
+const layout::Backend& backend();
+
+/// Launches the schedule's fused kernel. Every token of x starts on a 16-byte boundary.
+void launch_fused(const FusedArguments& arguments, const Schedule& schedule, const Queue& queue);
+
+void copy_rows(const RowMap& map, const Queue& queue);
+
+/// Each two neighbouring values of `from`, which is aligned for that, become one.
+void apply_swiglu(const RowMap& map, const Queue& queue);
+
+}  // namespace welter::cuda

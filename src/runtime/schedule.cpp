@@ -1,0 +1,67 @@
+// Schedules as users see them: their names, and the choice among them on a device.
+#include <fmt/core.h>
+
+#include "runtime/backend.hpp"
+#include "runtime/schedule_rule.hpp"
+#include "welter/product.hpp"
+
+namespace welter {
+namespace {
+
+const GpuProperties& supported_gpu(Device device) {
+  backend_for(device);
+  return gpu_properties(device);
+}
+
+}  // namespace
+
+std::string pipeline_name(Pipeline pipeline, Layout layout) {
+  switch (pipeline) {
+    case Pipeline::direct:
+      return fmt::format("direct-{}", layout_name(layout));
+    case Pipeline::full_decode:
+      return "full-decode";
+    case Pipeline::exponent_decode:
+      return "exponent-decode";
+    case Pipeline::palette_transcode:
+      return "palette-transcode";
+  }
+  throw Error("the schedule has no valid pipeline");
+}
+
+Pipeline parse_pipeline(std::string_view name) {
+  if (name == "direct") return Pipeline::direct;
+  for (const Pipeline pipeline :
+       {Pipeline::direct, Pipeline::full_decode, Pipeline::exponent_decode, Pipeline::palette_transcode}) {
+    for (const Layout layout : {Layout::dense, Layout::palette, Layout::huffman, Layout::block}) {
+      if (name == pipeline_name(pipeline, layout)) return pipeline;
+    }
+  }
+  throw Error(fmt::format(
+      "unknown pipeline {:?}; the pipelines are direct (also as direct-LAYOUT), full-decode, exponent-decode and "
+      "palette-transcode",
+      name));
+}
+
+std::string describe(const Schedule& schedule, Layout layout) {
+  std::string text = pipeline_name(schedule.pipeline, layout);
+  if (schedule.pipeline == Pipeline::full_decode) return text;
+  const bool wgmma = schedule.kernel == Kernel::wgmma;
+  text += fmt::format(" {} {}x{} split {} stages {}", wgmma ? "wgmma" : "mma", schedule.tile_rows, schedule.tile_tokens,
+                      schedule.split == kEvenSplit ? "even" : std::to_string(schedule.split), schedule.stages);
+  if (wgmma) text += fmt::format("+{}", schedule.activation_stages);
+  if (schedule.multicast) text += " multicast";
+  if (schedule.blocks != 0) text += fmt::format(" blocks {}", schedule.blocks);
+  if (schedule.pdl) text += " pdl";
+  return text;
+}
+
+Schedule default_schedule(const MatrixInfo& matrix, std::int64_t tokens, Device device) {
+  return device.is_cuda() ? best_schedule(matrix, tokens, supported_gpu(device)) : Schedule{};
+}
+
+std::vector<Schedule> candidate_schedules(const MatrixInfo& matrix, std::int64_t tokens, Device device) {
+  return device.is_cuda() ? promising_schedules(matrix, tokens, supported_gpu(device)) : std::vector{Schedule{}};
+}
+
+}  // namespace welter
