@@ -1,0 +1,35 @@
+// `welter bench`: times products from packed matrices beside their controls, and checks all that it times.
+// docs/measuring.md states the method.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "cases.hpp"
+#include "welter/product.hpp"
+
+namespace welter::bench {
+
+struct Options {
+  Device device;
+  int threads = 0;
+  std::vector<Case> cases;
+  std::vector<std::int64_t> tokens;
+  std::vector<Layout> layouts;         ///< `dense` is always timed too, as a control.
+  std::vector<Pipeline> pipelines;     ///< Empty allows all.
+  std::vector<Kernel> kernels;         ///< Empty allows all.
+  std::vector<std::string> schedules;  ///< Edits of the default schedule, timed in place of the candidates.
+  bool pdl = false;                    ///< Time each schedule with PDL too.
+  bool sweep = false;                  ///< Tune on other weights first, and time the winners.
+  bool reuse = false;                  ///< Also time one copy of the weights, which may stay in the cache.
+  bool energy = false;
+  bool once = false;  ///< Launch and check each schedule once, with no graph and no control: for a profiler.
+  bool json = false;
+  std::filesystem::path output;  ///< Where JSON goes besides, if not empty.
+};
+
+/// Prints each row as it is measured. Returns how many failed.
+int run(const Options& options);
+
+}  // namespace welter::bench

@@ -1,0 +1,36 @@
+// What NVML says about a GPU's board: its driver, and the energy that it draws.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "rig.hpp"
+
+namespace welter::bench {
+
+struct Power {
+  double watts = 0;         ///< The whole board's, idle draw included.
+  double microseconds = 0;  ///< Of one replay, at the clock that the board held under this load.
+};
+
+class Board {
+ public:
+  /// Works without a GPU or NVML too, and then knows nothing.
+  explicit Board(Device device);
+
+  [[nodiscard]] const std::string& driver() const { return driver_; }
+  [[nodiscard]] bool has_energy_counter() const { return millijoules().has_value(); }
+
+  /// Replays without pause for a window of at least two seconds.
+  [[nodiscard]] std::optional<Power> measure(const Replay& replay) const;
+
+ private:
+  [[nodiscard]] std::optional<unsigned long long> millijoules() const;
+  [[nodiscard]] std::optional<double> watch() const;
+
+  std::string driver_;
+  void* handle_ = nullptr;
+  int (*read_energy_)(void*, unsigned long long*) = nullptr;
+};
+
+}  // namespace welter::bench

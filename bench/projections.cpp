@@ -1,0 +1,112 @@
+#include "projections.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <map>
+#include <tuple>
+
+namespace welter::bench {
+namespace {
+
+constexpr std::array<std::string_view, 3> kAttention = {"q_proj.weight", "k_proj.weight", "v_proj.weight"};
+constexpr std::array<std::string_view, 2> kMlp = {"gate_proj.weight", "up_proj.weight"};
+constexpr std::array<std::string_view, 8> kOrderInLayer = {"q_proj", "qkv_proj",  "k_proj",  "v_proj",
+                                                           "o_proj", "gate_proj", "up_proj", "down_proj"};
+
+bool mentions(std::string_view name, std::string_view part) { return name.find(part) != std::string_view::npos; }
+
+bool is_expert(std::string_view name) { return mentions(name, ".experts."); }
+
+bool is_embedding(std::string_view name) {
+  return mentions(name, "embed_tokens") || mentions(name, "embeddings") || mentions(name, "tok_emb");
+}
+
+/// Sorts by the first number in a name, then by the role. What is in no layer comes last.
+auto place_of(std::string_view name) {
+  const std::string digits(name.substr(std::min(name.find_first_of("0123456789"), name.size())));
+  const auto* role = std::ranges::find_if(kOrderInLayer, [&](std::string_view part) { return mentions(name, part); });
+  return std::tuple(digits.empty(), std::strtoull(digits.c_str(), nullptr, 10), role, name);
+}
+
+using Matrices = std::map<std::string, std::size_t, std::less<>>;
+
+/// The tensors that end in `endings`, if `name` is the first of them and all are equally wide.
+std::vector<std::size_t> siblings(const std::string& name, std::span<const std::string_view> endings,
+                                  const Matrices& matrices, std::span<const TensorEntry> tensors) {
+  if (!name.ends_with(endings.front())) return {};
+  std::vector<std::size_t> found;
+  for (const std::string_view ending : endings) {
+    const auto sibling = matrices.find(name.substr(0, name.size() - endings.front().size()).append(ending));
+    if (sibling == matrices.end()) return {};
+    found.push_back(sibling->second);
+    if (tensors[found.back()].type.shape[1] != tensors[found.front()].type.shape[1]) return {};
+  }
+  return found;
+}
+
+}  // namespace
+
+std::vector<Projection> projections_of(std::span<const TensorEntry> tensors, bool merges) {
+  Matrices matrices;
+  std::vector<std::string> names;
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    const auto& [name, type] = std::tie(tensors[index].name, tensors[index].type);
+    if (type.dtype != "BF16" || type.bytes() == 0) continue;
+    if (type.shape.size() != 2 && !(type.shape.size() == 3 && is_expert(name))) continue;
+    if (matrices.emplace(name, index).second) names.push_back(name);
+  }
+  std::ranges::sort(names, {}, [](const std::string& name) { return place_of(name); });
+  const bool has_head = std::ranges::any_of(names, [](const std::string& name) { return mentions(name, "lm_head"); });
+
+  std::vector<Projection> projections;
+  for (const std::string& name : names) {
+    if (!matrices.contains(name)) continue;  // Merged into an earlier one.
+    Projection projection{.tensors = {matrices[name]},
+                          .is_multiplied = !is_expert(name) && !(has_head && is_embedding(name))};
+    if (merges && !is_expert(name)) {
+      if (auto qkv = siblings(name, kAttention, matrices, tensors); !qkv.empty()) projection.tensors = qkv;
+      if (auto mlp = siblings(name, kMlp, matrices, tensors);
+          !mlp.empty() && tensors[mlp[0]].type == tensors[mlp[1]].type) {
+        projection.tensors = mlp;
+        projection.epilogue = Epilogue::swiglu;
+      }
+    }
+    for (const std::size_t index : projection.tensors) {
+      const TensorType& type = tensors[index].type;
+      projection.in_features = static_cast<std::int64_t>(type.shape.back());
+      projection.out_features += static_cast<std::int64_t>(type.bytes() / sizeof(Bf16) / type.shape.back());
+      matrices.erase(tensors[index].name);
+    }
+    projections.push_back(std::move(projection));
+  }
+  return projections;
+}
+
+Buffer read_projection(const TensorReader& reader, const Projection& projection, const Queue& queue) {
+  const std::size_t row_bytes = projection.in_features * sizeof(Bf16);
+  Buffer weights(projection.out_features * row_bytes, queue.device);
+  if (projection.epilogue == Epilogue::none) {
+    std::span<std::byte> rest = weights.span();
+    for (const std::size_t index : projection.tensors) {
+      const std::size_t bytes = reader.tensors()[index].type.bytes();
+      reader.read(index, rest.first(bytes), queue);
+      rest = rest.subspan(bytes);
+    }
+    return weights;
+  }
+
+  const Buffer half(weights.size() / 2, Device::cpu());
+  const Buffer alternating(weights.size(), Device::cpu());
+  for (std::size_t part = 0; part < 2; ++part) {
+    reader.read(projection.tensors[part], half.span(), {.device = Device::cpu(), .threads = queue.threads});
+    for (std::size_t offset = 0; offset < half.size(); offset += row_bytes) {
+      std::memcpy(alternating.data() + 2 * offset + part * row_bytes, half.data() + offset, row_bytes);
+    }
+  }
+  copy_bytes(alternating.span(), weights.data(), queue);
+  synchronize(queue);
+  return weights;
+}
+
+}  // namespace welter::bench

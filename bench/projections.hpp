@@ -1,0 +1,27 @@
+// A model's projections, as its checkpoint names them.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "welter/bundle.hpp"
+#include "welter/product.hpp"
+
+namespace welter::bench {
+
+/// One product of a decoding step.
+struct Projection {
+  std::vector<std::size_t> tensors;  ///< Several if they share an input and are merged.
+  std::int64_t out_features = 0;
+  std::int64_t in_features = 0;
+  Epilogue epilogue = Epilogue::none;
+  bool is_multiplied = true;  ///< False for experts, which follow no plan, and for an untied embedding.
+};
+
+/// The BF16 matrices, in the order in which a transformer uses them.
+std::vector<Projection> projections_of(std::span<const TensorEntry> tensors, bool merges);
+
+/// Merged tensors lie one below the other; for SwiGLU, their rows alternate.
+Buffer read_projection(const TensorReader& reader, const Projection& projection, const Queue& queue);
+
+}  // namespace welter::bench

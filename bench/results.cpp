@@ -1,0 +1,180 @@
+#include "results.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "provenance.hpp"
+#include "schedules.hpp"
+
+namespace welter::bench {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::array<std::string_view, 6> kSubjects = {"product", "candidate", "cublas", "read", "decode", "encode"};
+constexpr std::string_view kColumns = "{:>6}  {:<26}{:>10}{:>8}{:>8}{:>8}{:>8}{:>8}  {}\n";
+
+std::string_view subject_name(Subject subject) { return kSubjects.at(static_cast<std::size_t>(subject)); }
+
+double rounded(double value) { return std::round(value * 1e4) / 1e4; }
+
+std::string one_line(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+Json schedule_json(const Schedule& schedule, Layout layout, bool on_gpu) {
+  Json json = {{"pipeline", pipeline_name(schedule.pipeline, layout)}, {"pdl", schedule.pdl}};
+  if (!on_gpu || schedule.pipeline == Pipeline::full_decode) return json;
+  json["kernel"] = kernel_name(schedule.kernel);
+  for (const ScheduleField& field : kScheduleFields) json[std::string(field.name)] = schedule.*field.member;
+  json["multicast"] = schedule.multicast;
+  return json;
+}
+
+void add_times(const Row& row, Json& json) {
+  const double microseconds = row.microseconds();
+  json["microseconds"] = rounded(microseconds);
+  if (row.subject == Subject::candidate) return;
+  json["fastest_microseconds"] = rounded(std::ranges::min(row.samples));
+  json["slowest_microseconds"] = rounded(std::ranges::max(row.samples));
+  json["gigabytes_per_second"] = rounded(static_cast<double>(row.bytes) / microseconds / 1e3);
+  if (row.cublas_microseconds) json["speedup_over_cublas"] = rounded(*row.cublas_microseconds / microseconds);
+  if (row.dense_microseconds) json["speedup_over_dense"] = rounded(*row.dense_microseconds / microseconds);
+  if (row.millijoules) json["millijoules"] = rounded(*row.millijoules);
+  if (row.watts) json["watts"] = rounded(*row.watts);
+  if (row.subject == Subject::encode) return;
+  json["copies"] = row.copies;
+  json["beyond_cache"] = row.beyond_cache;
+}
+
+Json row_json(const Row& row, bool on_gpu) {
+  Json json = {{"subject", subject_name(row.subject)},
+               {"weights", row.source->weights},
+               {"real", row.source->real},
+               {"out_features", row.source->shape.out_features},
+               {"in_features", row.source->shape.in_features}};
+  if (row.tokens != 0) json["tokens"] = row.tokens;
+  if (row.padded_tokens != 0) json["padded_tokens"] = row.padded_tokens;
+  if (row.matrix) json["layout"] = layout_name(row.matrix->layout);
+  if (row.matrix && row.matrix->packed_bytes != 0) {
+    json["bits_per_weight"] = rounded(row.matrix->bits_per_weight());
+    json["byte_ceiling"] = rounded(16 / row.matrix->bits_per_weight());
+    if (row.subject == Subject::encode) {
+      json["patches"] = row.matrix->patches;
+      json["verbatim_tiles"] = row.matrix->verbatim_tiles;
+      json["max_tile_bytes"] = row.matrix->max_tile_bytes;
+    }
+  }
+  if (row.matrix && row.schedule) {
+    json.update(schedule_json(*row.schedule, row.matrix->layout, on_gpu));
+    json["default"] = row.is_default;
+    json["tuned"] = row.is_tuned;
+  }
+  if (row.is_timed()) add_times(row, json);
+  if (row.error) json["error"] = rounded(*row.error);
+  if (!row.failure.empty()) json["failure"] = row.failure;
+  return json;
+}
+
+std::string title(const Row& row) {
+  if (!row.matrix) return std::string(subject_name(row.subject));
+  if (!row.schedule) return fmt::format("{} {}", subject_name(row.subject), layout_name(row.matrix->layout));
+  std::string name = pipeline_name(row.schedule->pipeline, row.matrix->layout);
+  if (row.schedule->pipeline == Pipeline::full_decode) name += fmt::format(" {}", layout_name(row.matrix->layout));
+  return name + (row.schedule->pdl ? " +pdl" : "");
+}
+
+std::string remarks(const Row& row, bool on_gpu) {
+  std::vector<std::string> parts;
+  if (!row.failure.empty()) parts.push_back(fmt::format("FAILED: {:?}", row.failure));
+  if (row.matrix && row.subject == Subject::encode && row.is_timed()) {
+    parts.push_back(fmt::format("{:.3f} bits a weight, {} patches, {} verbatim tiles", row.matrix->bits_per_weight(),
+                                row.matrix->patches, row.matrix->verbatim_tiles));
+  }
+  if (row.subject == Subject::decode && row.failure.empty()) parts.emplace_back("every bit right");
+  if (row.matrix && row.schedule && on_gpu) {
+    parts.push_back(describe(*row.schedule, row.matrix->layout));
+    if (row.is_default) parts.emplace_back("default");
+    if (row.is_tuned) parts.emplace_back("tuned");
+  }
+  if (row.padded_tokens > row.tokens) parts.push_back(fmt::format("padded to {} tokens", row.padded_tokens));
+  if (row.is_timed() && row.copies > 0 && !row.beyond_cache) {
+    parts.push_back(row.copies == 1 ? "one copy reused" : "under 4x the cache");
+  }
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+}  // namespace
+
+double Row::microseconds() const {
+  if (!is_timed()) return std::numeric_limits<double>::infinity();
+  std::vector<double> sorted = samples;
+  std::ranges::sort(sorted);
+  return (sorted[sorted.size() / 2] + sorted[(sorted.size() - 1) / 2]) / 2;
+}
+
+Results::Results(const Options& options, const Rig& rig, const Board& board)
+    : table_(!options.json), on_gpu_(options.device.is_cuda()) {
+  const Provenance facts = provenance(rig, board);
+  if (options.json) json_.push_back(&std::cout);
+  if (!options.output.empty()) {
+    if (std::filesystem::exists(options.output))
+      throw Error(fmt::format("{:?} already exists", options.output.string()));
+    file_.open(options.output);
+    if (!file_) throw Error(fmt::format("cannot create {:?}", options.output.string()));
+    json_.push_back(&file_);
+  }
+  const std::string_view energy = !options.energy ? "not asked for" : board.has_energy_counter() ? "NVML" : "absent";
+  Json run = {{"format", "welter-bench-1"}};
+  for (const auto& [name, value] : facts) run[name] = value;
+  run["threads"] = rig.queue().threads;
+  run["cache_bytes"] = rig.cache_bytes();
+  run["energy"] = energy;
+  run["tolerance"] = "2^-8 |y| + 2^-10 sqrt(sum (w x)^2), against FP32; error is the largest share of it";
+  write_json(fmt::format("{{\"run\":{},\"rows\":[\n", one_line(run)));
+  if (!table_) return;
+  for (const auto& [name, value] : facts) std::cout << fmt::format("{}: {}\n", name, value);
+  if (options.energy) std::cout << fmt::format("energy: {}\n", energy);
+}
+
+void Results::add(const Row& row) {
+  if (!row.failure.empty()) ++failures_;
+  if (!json_.empty()) write_json(fmt::format("{}{}\n", rows_++ == 0 ? " " : ",", one_line(row_json(row, on_gpu_))));
+  if (table_ && (row.subject != Subject::candidate || !row.failure.empty())) print(row);
+  if (file_.is_open() && !file_) throw Error("the results could not be written to their file");
+}
+
+void Results::finish() {
+  write_json("]}\n");
+  json_.clear();
+}
+
+void Results::write_json(const std::string& text) {
+  for (std::ostream* stream : json_) *stream << text << std::flush;
+}
+
+void Results::print(const Row& row) {
+  if (row.source != heading_) {
+    heading_ = row.source;
+    std::cout << fmt::format("\n{}x{}, {} weights {:?}\n", heading_->shape.out_features, heading_->shape.in_features,
+                             heading_->real ? "real" : "synthetic", heading_->weights)
+              << fmt::format(kColumns, "tokens", "", "us", "GB/s", "cuBLAS", "dense", "ceiling", "mJ", "");
+  }
+  const double microseconds = row.microseconds();
+  const auto speedup = [&](std::optional<double> control) {
+    return control && row.is_timed() ? fmt::format("{:.3f}x", *control / microseconds) : "";
+  };
+  std::cout << fmt::format(
+                   kColumns, row.tokens != 0 ? std::to_string(row.tokens) : "", title(row),
+                   row.is_timed() ? fmt::format("{:.2f}", microseconds) : "",
+                   row.is_timed() ? fmt::format("{:.1f}", static_cast<double>(row.bytes) / microseconds / 1e3) : "",
+                   speedup(row.cublas_microseconds), speedup(row.dense_microseconds),
+                   row.matrix && row.schedule ? fmt::format("{:.3f}x", 16 / row.matrix->bits_per_weight()) : "",
+                   row.millijoules ? fmt::format("{:.2f}", *row.millijoules) : "", remarks(row, on_gpu_))
+            << std::flush;
+}
+
+}  // namespace welter::bench

@@ -1,0 +1,106 @@
+#include "schedules.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <ranges>
+
+#include "welter/error.hpp"
+
+namespace welter::bench {
+namespace {
+
+std::int32_t parse_count(std::string_view name, std::string_view text) {
+  std::int32_t count = -1;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), count).ptr;
+  if (end != text.data() + text.size() || count < 0) {
+    throw Error(fmt::format("a schedule's {} is a whole number, not {:?}", name, text));
+  }
+  return count;
+}
+
+void apply_edit(Schedule& schedule, std::string_view edit) {
+  const std::string_view name = edit.substr(0, edit.find('='));
+  const std::string_view value = edit.substr(std::min(name.size() + 1, edit.size()));
+  const auto* field = std::ranges::find(kScheduleFields, name, &ScheduleField::name);
+  if (name == "pipeline") {
+    schedule.pipeline = parse_pipeline(value);
+  } else if (name == "kernel") {
+    schedule.kernel = parse_kernel(value);
+  } else if (name == "multicast") {
+    schedule.multicast = parse_count(name, value) != 0;
+  } else if (name == "pdl") {
+    schedule.pdl = parse_count(name, value) != 0;
+  } else if (field != kScheduleFields.end()) {
+    schedule.*field->member = parse_count(name, value);
+  } else {
+    std::string names = "pipeline, kernel, multicast, pdl";
+    for (const ScheduleField& known : kScheduleFields) names += fmt::format(", {}", known.name);
+    throw Error(fmt::format("a schedule has no field {:?}; its fields are {}", name, names));
+  }
+}
+
+template <class T>
+bool allows(const std::vector<T>& filter, T value) {
+  return filter.empty() || std::ranges::find(filter, value) != filter.end();
+}
+
+bool is_fused(const Schedule& schedule) { return schedule.pipeline != Pipeline::full_decode; }
+
+std::vector<Schedule> plain_schedules(const MatrixInfo& matrix, std::int64_t tokens, const Options& options) {
+  const bool is_control = std::ranges::find(options.layouts, matrix.layout) == options.layouts.end();
+  const Schedule built_in = default_schedule(matrix, tokens, options.device);
+  if (!options.device.is_cuda()) return {built_in};
+  std::vector<Schedule> schedules;
+  if (!options.schedules.empty() && !is_control) {
+    for (const std::string& edits : options.schedules) schedules.push_back(edit_schedule(built_in, edits));
+    return schedules;
+  }
+  schedules = candidate_schedules(matrix, tokens, options.device);
+  std::erase_if(schedules, [&](const Schedule& schedule) {
+    const bool wanted = matrix.layout == Layout::dense ? schedule.pipeline == Pipeline::direct
+                                                       : allows(options.pipelines, schedule.pipeline);
+    return !wanted || (is_fused(schedule) && !allows(options.kernels, schedule.kernel));
+  });
+  return schedules;
+}
+
+}  // namespace
+
+std::string_view kernel_name(Kernel kernel) { return kernel == Kernel::wgmma ? "wgmma" : "mma"; }
+
+Kernel parse_kernel(std::string_view name) {
+  for (const Kernel kernel : {Kernel::wgmma, Kernel::mma}) {
+    if (name == kernel_name(kernel)) return kernel;
+  }
+  throw Error(fmt::format("unknown kernel {:?}; the kernels are wgmma, mma", name));
+}
+
+Schedule edit_schedule(Schedule schedule, std::string_view edits) {
+  while (!edits.empty()) {
+    const std::string_view edit = edits.substr(0, edits.find(','));
+    apply_edit(schedule, edit);
+    edits.remove_prefix(std::min(edit.size() + 1, edits.size()));
+  }
+  return schedule;
+}
+
+std::vector<Schedule> allowed_schedules(const MatrixInfo& matrix, std::int64_t tokens, const Options& options) {
+  const std::vector<Schedule> plain = plain_schedules(matrix, tokens, options);
+  std::vector<Schedule> schedules = plain;
+  if (!options.pdl || !options.device.is_cuda()) return schedules;
+  for (Schedule twin : plain) {
+    if (twin.pdl || !is_fused(twin)) continue;
+    twin.pdl = true;
+    schedules.push_back(twin);
+  }
+  return schedules;
+}
+
+bool same_family(const Schedule& first, const Schedule& second) {
+  return first.pipeline == second.pipeline && first.pdl == second.pdl &&
+         (!is_fused(first) || first.kernel == second.kernel);
+}
+
+}  // namespace welter::bench

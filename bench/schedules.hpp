@@ -1,0 +1,36 @@
+// Which schedules a benchmark times, and their fields as text.
+#pragma once
+
+#include <array>
+#include <string_view>
+#include <vector>
+
+#include "bench.hpp"
+
+namespace welter::bench {
+
+struct ScheduleField {
+  std::string_view name;
+  std::int32_t Schedule::*member;
+};
+
+inline constexpr std::array<ScheduleField, 6> kScheduleFields = {{{"tile_tokens", &Schedule::tile_tokens},
+                                                                  {"tile_rows", &Schedule::tile_rows},
+                                                                  {"split", &Schedule::split},
+                                                                  {"stages", &Schedule::stages},
+                                                                  {"activation_stages", &Schedule::activation_stages},
+                                                                  {"blocks", &Schedule::blocks}}};
+
+std::string_view kernel_name(Kernel kernel);
+Kernel parse_kernel(std::string_view name);
+
+/// Applies edits such as "kernel=mma,split=2,pdl=1".
+Schedule edit_schedule(Schedule schedule, std::string_view edits);
+
+/// The candidates that the options allow, the default first if it is among them, and then their PDL twins.
+std::vector<Schedule> allowed_schedules(const MatrixInfo& matrix, std::int64_t tokens, const Options& options);
+
+/// Whether two schedules compete for the same row of results.
+bool same_family(const Schedule& first, const Schedule& second);
+
+}  // namespace welter::bench

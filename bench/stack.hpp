@@ -1,0 +1,51 @@
+// A model's projections alone, packed and run one after another: the step that `welter tune` times.
+#pragma once
+
+#include <optional>
+
+#include "projections.hpp"
+#include "rig.hpp"
+#include "welter/tune.hpp"
+
+namespace welter::bench {
+
+struct StackOptions {
+  Device device;
+  int threads = 0;
+  Layout layout = Layout::palette;
+  std::optional<std::int64_t> memory_bytes{};  ///< If given, `choose_layouts` overrules the layout.
+  bool merges = true;
+};
+
+class Stack {
+ public:
+  Stack(const std::filesystem::path& model, const StackOptions& options);
+
+  /// Those that are multiplied by, in order.
+  [[nodiscard]] std::vector<MatrixInfo> matrices() const;
+  /// What the budget leaves for scratch.
+  [[nodiscard]] std::size_t scratch_room() const { return scratch_room_; }
+  /// A `StepTimer`.
+  double seconds(const Plan& plan, std::int64_t tokens);
+
+ private:
+  struct Layer {
+    PackedMatrix matrix;
+    Epilogue epilogue;
+  };
+
+  [[nodiscard]] Choice choice_for(const MatrixInfo& matrix, const Plan& plan, std::int64_t tokens) const;
+  void make_activations(std::int64_t tokens);
+
+  std::unique_ptr<Rig> rig_;
+  std::unique_ptr<Rig> side_;
+  std::vector<Layer> layers_;
+  std::size_t scratch_room_ = kMostScratchBytes;
+  std::int64_t activation_tokens_ = 0;
+  Buffer x_;
+  Buffer y_;
+  Buffer workspace_;
+  Buffer slots_;
+};
+
+}  // namespace welter::bench

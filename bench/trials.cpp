@@ -1,0 +1,132 @@
+#include "trials.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <numeric>
+
+namespace welter::bench {
+namespace {
+
+/// Samples after the first, which warms up.
+constexpr int kSamples = 3;
+/// A replay this long needs neither a warm-up nor company to be steady.
+constexpr double kLongMicroseconds = 2000;
+/// Long products take a GPU to its power limit, where its clock swings for tens of milliseconds.
+constexpr double kSettledMicroseconds = 100e3;
+/// A graph's own cost, a few microseconds, is lost in this much work.
+constexpr double kGraphMicroseconds = 600;
+constexpr int kMostLaps = 8;
+constexpr int kLaunchesOfOneCopy = 10;
+
+/// Whole rounds of the copies, so that each copy is used again as late as can be.
+int launches_for(const Row& row, double estimate) {
+  const int lap = row.copies == 1 ? kLaunchesOfOneCopy : row.copies;
+  if (estimate <= 0) return lap;
+  return lap * static_cast<int>(std::clamp(std::ceil(kGraphMicroseconds / (lap * estimate)), 1.0, 1.0 * kMostLaps));
+}
+
+void add_samples(Row& row, std::span<const double> replays, int launches) {
+  for (const double microseconds : replays) row.samples.push_back(microseconds / launches);
+}
+
+}  // namespace
+
+bool Trials::attempt(Row& row, const std::function<void()>& step) {
+  if (!row.failure.empty()) return false;
+  try {
+    try {
+      step();
+    } catch (const DeviceLost&) {
+      throw;
+    } catch (const Error& error) {
+      rig_.wait();  // Tells a refused launch from a crash, which any later call reports as its own error.
+      row.failure = error.what();
+    }
+  } catch (const DeviceLost& lost) {
+    row.failure = lost.what();
+    results_.add(row);
+    results_.finish();
+    fmt::print(stderr, "welter: {}, so the benchmark ends at the last row shown\n", lost.what());
+    std::_Exit(EXIT_FAILURE);  // Freeing memory would wait for the hung kernel.
+  }
+  return row.failure.empty();
+}
+
+Replay Trials::record(const Trial& trial, int launches) {
+  return rig_.record([&trial, launches] {
+    for (int launch = 0; launch < launches; ++launch) trial.launch(launch % trial.row.copies);
+  });
+}
+
+void Trials::checked(Trial& trial, Workload& workload, const std::function<void()>& work) {
+  Row& row = trial.row;
+  attempt(row, [&] {
+    workload.poison_outputs(row.tokens);
+    work();
+    rig_.wait();
+    if (row.tokens == 0) return;
+    row.error = std::max<double>(row.error.value_or(0), workload.worst_error(row.tokens));
+    if (*row.error > trial.error_limit) {
+      row.failure = fmt::format("wrong or unwritten outputs: {:.3g} times the tolerance", *row.error);
+    }
+  });
+}
+
+void Trials::run_once(Trial& trial, Workload& workload) {
+  checked(trial, workload, [&] { trial.launch(0); });
+}
+
+void Trials::time_briefly(Trial& trial, Workload& workload, double estimate) {
+  // A product so slow that a round of the copies is long is bound by arithmetic, and the cache does not flatter it.
+  const double affordable = estimate > 0 ? std::ceil(kLongMicroseconds / estimate) : trial.row.copies;
+  const int launches = static_cast<int>(std::min<double>(affordable, trial.row.copies));
+  // A kernel is loaded on its first launch, which is best kept out of a capture.
+  if (!attempt(trial.row, [&] { trial.launch(trial.row.copies - 1); })) return;
+  checked(trial, workload, [&] {
+    const Replay replay = record(trial, launches);
+    const bool is_long = launches * estimate >= kLongMicroseconds;
+    const std::vector<double> replays = replay(is_long ? 1 : 1 + kSamples);
+    add_samples(trial.row, std::span(replays).last(is_long ? 1 : kSamples), launches);
+  });
+}
+
+void Trials::time_interleaved(std::span<Trial> trials, Workload& workload, double estimate) {
+  std::vector<Replay> replays(trials.size());
+  for (std::size_t index = 0; index < trials.size(); ++index) {
+    Trial& trial = trials[index];
+    trial.row.samples.clear();
+    run_once(trial, workload);
+    attempt(trial.row, [&] { replays[index] = record(trial, launches_for(trial.row, estimate)); });
+  }
+  for (int seed = 0; seed < workload.input_seeds(); ++seed) {
+    workload.use_inputs(seed);
+    for (std::size_t index = 0; index < trials.size(); ++index) {
+      Trial& trial = trials[index];
+      const int launches = launches_for(trial.row, estimate);
+      const bool is_long = rig_.queue().device.is_cuda() && launches * estimate >= kLongMicroseconds;
+      checked(trial, workload, [&] {
+        if (!is_long)
+          return add_samples(trial.row, std::span<const double>(replays[index](1 + kSamples)).last(kSamples), launches);
+        const int half = static_cast<int>(std::ceil(kSettledMicroseconds / 2 / (launches * estimate)));
+        const std::vector<double> times = replays[index](2 * half);
+        trial.row.samples.push_back(std::reduce(times.begin() + half, times.end()) / half / launches);
+      });
+    }
+  }
+}
+
+void Trials::measure_energy(Trial& trial) {
+  Row& row = trial.row;
+  attempt(row, [&] {
+    const int launches = launches_for(row, row.microseconds());
+    if (const std::optional<Power> power = board_.measure(record(trial, launches))) {
+      row.watts = power->watts;
+      row.millijoules = power->watts * power->microseconds / launches / 1e3;
+    }
+  });
+}
+
+}  // namespace welter::bench
