@@ -1,0 +1,134 @@
+"""The stored format against its own description, its past, and the safetensors library."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import reference_decoder
+from checkpoints import PROGRAM, bf16, digests, model_of_every_kind, safetensors_bytes, welter, write_folder
+from safetensors import SafetensorError, deserialize
+
+# Frozen: a change that cannot read these breaks the format's promise. Add to them; never pack them again.
+GOLDEN = sorted(path for path in (Path(__file__).parent / "golden").iterdir() if path.is_dir())
+DECODERS = {"native": lambda bundle, out: welter("unpack", bundle, out), "reference": reference_decoder.unpack}
+
+
+@pytest.mark.parametrize("decoder", DECODERS)
+@pytest.mark.parametrize("bundle", GOLDEN, ids=lambda path: path.name)
+def test_golden_bundles_open_whole_and_file_by_file(bundle, decoder, tmp_path):
+    lines = bundle.with_suffix(".sha256").read_text().splitlines()
+    expected = {name: digest for digest, name in map(str.split, lines)}
+    DECODERS[decoder](bundle, tmp_path / "whole")
+    assert digests(tmp_path / "whole") == expected
+    (tmp_path / "single").mkdir()
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        DECODERS[decoder](bundle / name, tmp_path / "single" / name)
+        assert digests(tmp_path / "single")[name] == expected[name]
+
+
+def test_the_reference_decoder_reads_what_is_packed_today(tmp_path):
+    source = model_of_every_kind(tmp_path / "source")
+    write_folder(source, {"large.safetensors": safetensors_bytes({"w": bf16(700, 1001)})})
+    welter("pack", source, tmp_path / "bundle")
+    reference_decoder.unpack(tmp_path / "bundle", tmp_path / "restored")
+    assert digests(tmp_path / "restored") == digests(source)
+
+
+def test_the_reference_decoder_notices_damage(tmp_path):
+    damaged = shutil.copytree(GOLDEN[0], tmp_path / "bundle") / "model.safetensors"
+    data = bytearray(damaged.read_bytes())
+    data[len(data) // 2] ^= 1
+    damaged.write_bytes(data)
+    with pytest.raises(ValueError, match="damaged"):
+        reference_decoder.unpack(tmp_path / "bundle", tmp_path / "restored")
+
+
+@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"])
+def test_every_instruction_set_writes_the_same_bundle(isa, tmp_path):
+    source = model_of_every_kind(tmp_path / "source")
+    forced = os.environ | {"WELTER_CODEC_ISA": isa}
+    if (
+        b"one that this processor runs"
+        in subprocess.run([PROGRAM, "verify", GOLDEN[0]], env=forced, capture_output=True).stderr
+    ):
+        pytest.skip(f"this processor lacks {isa}")
+    welter("pack", source, tmp_path / "forced", env=forced)
+    welter("pack", source, tmp_path / "chosen")
+    assert digests(tmp_path / "forced") == digests(tmp_path / "chosen")
+
+
+def test_a_packed_file_is_safetensors_with_the_same_names_and_metadata(tmp_path):
+    metadata = {"format": "pt", "note": 'é"\n'}
+    tensors = {"权重/\x1b": bf16(64, 64), "norm": bf16(8)}
+    (tmp_path / "source").write_bytes(
+        safetensors_bytes(tensors, lambda entries: json.dumps(entries | {"__metadata__": metadata}))
+    )
+    welter("pack", tmp_path / "source", tmp_path / "packed")
+    packed = (tmp_path / "packed").read_bytes()
+    stored = dict(deserialize(packed))
+    assert {name: tensor["dtype"] for name, tensor in stored.items()} == {
+        "权重/\x1b": "U8",
+        "norm": "BF16",
+        "__welter__": "U8",
+    }
+    assert stored["norm"]["data"] == tensors["norm"][2]
+    assert json.loads(packed[8 : 8 + int.from_bytes(packed[:8], "little")])["__metadata__"] == metadata
+
+
+def with_each(entries, **fields):
+    return {name: entry | fields for name, entry in entries.items()}
+
+
+WEIGHT = {"w": bf16(64, 256)}
+PLAIN = safetensors_bytes(WEIGHT)
+HEADERS = {
+    "indented": lambda entries: json.dumps(entries, indent="\t", sort_keys=True),
+    "white space around": lambda entries: " \r\n" + json.dumps(entries) + "\t\n ",
+    "null metadata": lambda entries: json.dumps({"__metadata__": None} | entries),
+    "numeric metadata": lambda entries: json.dumps({"__metadata__": {"step": 1}} | entries),
+    "unknown fields": lambda entries: json.dumps(with_each(entries, stride=[256, 1], extra={"a": None})),
+    "unknown dtype": lambda entries: json.dumps(with_each(entries, dtype="BF17")),
+    "fractional shape": lambda entries: json.dumps(with_each(entries, shape=[64.0, 256])),
+    "padded with NUL": lambda entries: json.dumps(entries) + "\0\0",
+    "byte order mark": lambda entries: "\ufeff" + json.dumps(entries),
+}
+BITS_OF_DTYPES = {
+    4: "F4",
+    6: "F6_E2M3 F6_E3M2",
+    8: "BOOL U8 I8 F8_E4M3 F8_E5M2 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
+    16: "U16 I16 F16 BF16",
+    32: "U32 I32 F32",
+    64: "U64 I64 F64 C64",
+}
+EVERY_DTYPE = {
+    dtype: (dtype, [8, 1024], bf16(512 * bits)[2])
+    for bits, dtypes in BITS_OF_DTYPES.items()
+    for dtype in dtypes.split()
+}
+FILES = {name: safetensors_bytes(WEIGHT, write) for name, write in HEADERS.items()} | {
+    "every dtype": safetensors_bytes(EVERY_DTYPE),
+    "odd offset, scalar and empty": safetensors_bytes({"b": ("BOOL", [], b"\1"), "e": ("I8", [0], b"")} | WEIGHT),
+    "cut off": PLAIN[:-1],
+    "trailing bytes": PLAIN + b"\n",
+    "pointer": b"version https://git-lfs.github.com/spec/v1\n",
+    "empty": b"",
+}
+
+
+@pytest.mark.parametrize("form", FILES)
+def test_every_file_round_trips_and_is_parsed_exactly_if_the_library_reads_it(form, tmp_path):
+    source = write_folder(tmp_path / "source", {"model.safetensors": FILES[form]})
+    report = json.loads(welter("pack", source, tmp_path / "bundle", "--json").stdout)
+    welter("unpack", tmp_path / "bundle", tmp_path / "restored")
+    assert digests(tmp_path / "restored") == digests(source)
+    try:
+        deserialize(FILES[form])
+    except SafetensorError:
+        (warning,) = report["warnings"]
+        assert "model.safetensors is stored as opaque bytes" in warning
+    else:
+        assert not report["warnings"]
+        assert report["stored_bytes"] < 0.9 * report["original_bytes"]

@@ -1,0 +1,1 @@
+welter_add_tests(cpu_test kernels_test.cpp)

@@ -1,0 +1,1 @@
+welter_add_tests(layout_test codebook_test.cpp)
