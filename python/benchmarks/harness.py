@@ -1,0 +1,54 @@
+"""What the PyTorch benchmarks share: weights, timing under CUDA graphs, and the results file."""
+
+import json
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+import welter
+
+Row = dict[str, object]
+
+
+def gaussian(*shape: int, device: str = "cuda") -> torch.Tensor:
+    return torch.randn(shape, device=device).mul_(0.02).bfloat16()
+
+
+def time_interleaved(contenders: dict[str, Sequence[Callable[[], object]]], replays: int = 21) -> dict[str, float]:
+    """Median microseconds a call. A contender's calls, each on its own weights, are captured as one graph."""
+    graphs = {}
+    for name, calls in contenders.items():
+        for call in calls:
+            call()
+        graphs[name] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graphs[name]):
+            for call in calls:
+                call()
+
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(replays):
+        for name, graph in graphs.items():
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            graph.replay()  # Keeps the GPU busy while the timed replay is being launched.
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            samples[name].append(1000 * start.elapsed_time(end) / len(contenders[name]))
+    return {name: round(statistics.median(times), 2) for name, times in samples.items()}
+
+
+def report(rows: list[Row], row: Row) -> None:
+    rows.append(row)
+    print(json.dumps(row), flush=True)
+
+
+def save(rows: list[Row], output: Path | None) -> None:
+    if output is not None:
+        device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+        run = {"command": sys.argv, "device": device, "torch": torch.__version__, "welter": welter.__version__}
+        lines = ",\n".join(map(json.dumps, rows))
+        output.write_text(f'{{"run": {json.dumps(run)}, "rows": [\n{lines}\n]}}\n')

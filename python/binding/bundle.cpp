@@ -1,0 +1,111 @@
+#include "welter/bundle.hpp"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "binding.hpp"
+
+namespace welter::python {
+namespace {
+
+using namespace nb::literals;
+using Path = std::filesystem::path;
+
+// Ctrl-C, or an exception from `progress`, unwinds the native call, which then leaves nothing behind.
+Job job_of(int threads, nb::handle progress) {
+  return {.threads = threads, .progress = [progress](std::uint64_t done_bytes, std::uint64_t total_bytes) {
+            const nb::gil_scoped_acquire gil;
+            if (PyErr_CheckSignals() != 0) throw nb::python_error();
+            if (!progress.is_none()) progress(done_bytes, total_bytes);
+            return true;
+          }};
+}
+
+void bind_jobs(nb::module_& module) {
+  module.def(
+      "pack",
+      [](const Path& source, const Path& destination, const std::vector<std::string>& only, int threads,
+         nb::handle progress) { return to_json(pack(source, destination, only, job_of(threads, progress))); },
+      "source"_a, "destination"_a, "only"_a, "threads"_a, "progress"_a.none(), WithoutGil());
+  module.def(
+      "unpack",
+      [](const Path& bundle, const Path& destination, int threads, nb::handle progress) {
+        return to_json(unpack(bundle, destination, job_of(threads, progress)));
+      },
+      "bundle"_a, "destination"_a, "threads"_a, "progress"_a.none(), WithoutGil());
+  module.def(
+      "verify",
+      [](const Path& bundle, const std::optional<Path>& against, int threads, nb::handle progress) {
+        return to_json(verify(bundle, against, job_of(threads, progress)));
+      },
+      "bundle"_a, "against"_a.none(), "threads"_a, "progress"_a.none(), WithoutGil());
+  module.def(
+      "inspect",
+      [](const Path& path, int threads, nb::handle progress) { return inspect(path, job_of(threads, progress)); },
+      "path"_a, "threads"_a, "progress"_a.none(), WithoutGil());
+}
+
+void bind_reader(nb::module_& module) {
+  module.attr("INDEX_TENSOR_NAME") = kIndexTensorName;
+
+  nb::class_<TensorEntry>(module, "TensorEntry")
+      .def_ro("name", &TensorEntry::name)
+      .def_ro("file", &TensorEntry::file)
+      .def_ro("is_blob", &TensorEntry::is_blob)
+      .def_prop_ro("dtype", [](const TensorEntry& entry) { return entry.type.dtype; })
+      .def_prop_ro("shape", [](const TensorEntry& entry) { return entry.type.shape; });
+
+  nb::class_<TensorReader>(module, "TensorReader")
+      .def(nb::init<const Path&>(), "path"_a, WithoutGil())
+      .def("tensors", &TensorReader::tensors)
+      .def("verify_plain_tensors", &TensorReader::verify_plain_tensors, WithoutGil())
+      .def(
+          "read",
+          [](const TensorReader& reader, std::size_t tensor, Address out, std::size_t out_bytes, const Queue& queue) {
+            reader.read(tensor, span_at(out, out_bytes), queue);
+          },
+          "tensor"_a, "out"_a, "out_bytes"_a, "queue"_a, WithoutGil())
+      .def(
+          "read_rows",
+          [](const TensorReader& reader, std::size_t tensor, std::uint64_t first_row, std::uint64_t row_count,
+             Address out, std::size_t out_bytes,
+             const Queue& queue) { reader.read_rows(tensor, first_row, row_count, span_at(out, out_bytes), queue); },
+          "tensor"_a, "first_row"_a, "row_count"_a, "out"_a, "out_bytes"_a, "queue"_a, WithoutGil());
+}
+
+void bind_blobs(nb::module_& module) {
+  using Shape = std::vector<std::uint64_t>;
+  module.def(
+      "max_blob_bytes",
+      [](const std::string& dtype, const Shape& shape) {
+        return max_blob_bytes({dtype, shape});
+      },
+      "dtype"_a, "shape"_a);
+  module.def(
+      "encode_blob",
+      [](const std::string& dtype, const Shape& shape, Address data, Address blob, int threads) {
+        const TensorType type = {dtype, shape};
+        return encode_blob(type, span_at(data, type.bytes()), span_at(blob, max_blob_bytes(type)), threads);
+      },
+      "dtype"_a, "shape"_a, "data"_a, "blob"_a, "threads"_a, WithoutGil());
+  module.def(
+      "decode_blob",
+      [](Address blob, std::size_t blob_bytes, Address out, std::size_t out_bytes, const Queue& queue) {
+        decode_blob(span_at(blob, blob_bytes), span_at(out, out_bytes), queue);
+      },
+      "blob"_a, "blob_bytes"_a, "out"_a, "out_bytes"_a, "queue"_a, WithoutGil());
+}
+
+}  // namespace
+
+void bind_bundles(nb::module_& module) {
+  bind_jobs(module);
+  bind_reader(module);
+  bind_blobs(module);
+  module.def("printable", &printable, "text"_a);
+}
+
+}  // namespace welter::python

@@ -1,0 +1,137 @@
+// Budgets, plans, decoding ahead and tuning.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "binding.hpp"
+#include "welter/budget.hpp"
+#include "welter/tune.hpp"
+
+namespace welter::python {
+namespace {
+
+using namespace nb::literals;
+using Path = std::filesystem::path;
+
+const GpuProperties& gpu_at(int cuda_index) { return gpu_properties(Device{cuda_index}); }
+
+void bind_budgets(nb::module_& module) {
+  module.def("parse_bytes", &parse_bytes, "text"_a);
+  module.def(
+      "choose_layouts",
+      [](const std::vector<std::tuple<std::int64_t, std::int64_t, bool>>& matrices, std::int64_t other_bytes,
+         std::int64_t budget_bytes) {
+        std::vector<MatrixSizes> sizes;
+        sizes.reserve(matrices.size());
+        for (const auto& [palette, huffman, multiplied] : matrices) sizes.push_back({palette, huffman, multiplied});
+        nb::list names;
+        for (const Layout layout : choose_layouts(sizes, other_bytes, budget_bytes)) names.append(layout_name(layout));
+        return names;
+      },
+      "matrices"_a, "other_bytes"_a, "budget_bytes"_a);
+}
+
+void bind_plan_types(nb::module_& module) {
+  nb::class_<Choice>(module, "Choice")
+      .def(nb::init<Schedule, std::int32_t>(), "schedule"_a, "decode_multiprocessors"_a)
+      .def_prop_ro("schedule", [](const Choice& choice) { return choice.schedule; })
+      .def_ro("decode_multiprocessors", &Choice::decode_multiprocessors);
+  nb::class_<Plan>(module, "Plan")
+      .def(nb::init<>())
+      .def("__len__", [](const Plan& plan) { return plan.choices.size(); })
+      .def_prop_ro("decodes_ahead",
+                   [](const Plan& plan) {
+                     return std::ranges::any_of(plan.choices,
+                                                [](const auto& entry) { return entry.second.decode_multiprocessors; });
+                   })
+      .def(
+          "find",
+          [](const Plan& plan, const MatrixInfo& matrix, std::int64_t tokens, int cuda_index) {
+            return plan.find(matrix, tokens, gpu_at(cuda_index));
+          },
+          "matrix"_a, "tokens"_a, "cuda_index"_a)
+      .def(
+          "set",
+          [](Plan& plan, const MatrixInfo& matrix, std::int64_t tokens, const Choice& choice) {
+            plan.choices[PlanKey::of(matrix, tokens)] = choice;
+          },
+          "matrix"_a, "tokens"_a, "choice"_a);
+  module.def("read_plan", &read_plan, "path"_a);
+  module.def(
+      "load_plan",
+      [](int cuda_index, const std::optional<Path>& path, const std::function<void(const std::string&)>& warn) {
+        return load_plan(gpu_at(cuda_index), path, warn);
+      },
+      "cuda_index"_a, "path"_a.none(), "warn"_a);
+}
+
+void bind_decoding_ahead(nb::module_& module) {
+  using Order = std::vector<DecodeAhead::Item>;
+  using Pass = std::optional<DecodeAhead>;  // So that it ends when Python says, not when it is collected.
+  module.attr("MOST_SCRATCH_BYTES") = kMostScratchBytes;
+  module.def("scratch_bytes", &scratch_bytes, "matrix"_a, "pipeline"_a);
+  nb::class_<DecodeAhead::Item>(module, "Upcoming").def(nb::init<PackedView, Choice>(), "matrix"_a, "choice"_a);
+  module.def(
+      "slot_bytes", [](const Order& order) { return DecodeAhead::slot_bytes(order); }, "order"_a);
+
+  struct Holder {
+    Pass pass;
+  };
+  nb::class_<Holder>(module, "DecodeAhead")
+      .def(
+          "__init__",
+          [](Holder* self, Order order, Address slots, std::size_t bytes, const Queue& queue, Address side_stream) {
+            new (self) Holder{
+                Pass(std::in_place, std::move(order), span_at(slots, bytes), queue, pointer_at<void>(side_stream))};
+          },
+          "order"_a, "slots"_a, "slot_bytes"_a, "queue"_a, "side_stream"_a)
+      .def(
+          "use",
+          [](Holder& self, const PackedView& matrix, const nb::callable& product) {
+            nb::object result = nb::none();
+            if (!self.pass) return result;
+            self.pass->use(matrix, [&](std::span<const std::byte> scratch, const Schedule& schedule) {
+              result = product(reinterpret_cast<Address>(scratch.data()), scratch.size(), Schedule(schedule));
+            });
+            return result;
+          },
+          "matrix"_a, "product"_a)
+      .def("finish", [](Holder& self) { self.pass.reset(); });
+}
+
+std::string tune_steps(const std::vector<std::pair<std::int64_t, std::vector<MatrixInfo>>>& products, int cuda_index,
+                       const nb::callable& timer, const std::optional<Path>& plan, double seconds,
+                       std::size_t scratch_bytes, const std::function<void(const std::string&)>& progress) {
+  std::vector<Step> steps;
+  steps.reserve(products.size());
+  for (const auto& [tokens, matrices] : products) steps.push_back({tokens, matrices});
+  const auto time_copy = [&](const Plan& trial, std::int64_t tokens) {
+    return nb::cast<double>(timer(Plan(trial), tokens));
+  };
+  return to_json(tune(steps, gpu_at(cuda_index), time_copy, {plan, seconds, scratch_bytes, progress}));
+}
+
+}  // namespace
+
+void bind_plans(nb::module_& module) {
+  bind_budgets(module);
+  bind_plan_types(module);
+  bind_decoding_ahead(module);
+  module.def(
+      "candidate_choices",
+      [](const MatrixInfo& matrix, std::int64_t tokens, int cuda_index) {
+        return candidate_choices(matrix, tokens, gpu_at(cuda_index));
+      },
+      "matrix"_a, "tokens"_a, "cuda_index"_a);
+  module.def("tune", &tune_steps, "steps"_a, "cuda_index"_a, "timer"_a, "plan"_a.none(), "seconds"_a, "scratch_bytes"_a,
+             "progress"_a);
+}
+
+}  // namespace welter::python

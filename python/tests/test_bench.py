@@ -1,0 +1,111 @@
+import json
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import welter
+from welter.cli import NATIVE_PROGRAM
+
+
+def bench(*arguments):
+    command = [NATIVE_PROGRAM, "bench", "--threads", "1", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def rows_of(result, subject):
+    assert result.returncode == 0, result.stderr
+    return [row for row in json.loads(result.stdout)["rows"] if row["subject"] == subject]
+
+
+def test_every_layout_is_timed_beside_its_controls_with_and_without_rotation(device):
+    result = bench("--shape", "100x200", "--tokens", "1,3", "--device", device, "--reuse", "--sweep", "--json")
+    products = rows_of(result, "product")
+    assert {(row["layout"], row["tokens"], row["copies"] > 1) for row in products} == {
+        (layout, tokens, rotated)
+        for layout in ("dense", "palette", "huffman")
+        for tokens in (1, 3)
+        for rotated in (False, True)
+    }
+    for row in products:
+        assert 0 < row["error"] <= 1 and row["speedup_over_dense"] > 0 and not row["real"]
+        assert row["byte_ceiling"] == pytest.approx(16 / row["bits_per_weight"], rel=1e-3)
+        assert ("speedup_over_cublas" in row) == (device == "cuda")
+    assert len(rows_of(result, "decode")) == len(rows_of(result, "encode")) == 3
+    assert bool(rows_of(result, "candidate")) == (device == "cuda")
+
+
+def test_energy_is_marked_absent_without_nvml():
+    result = bench("--shape", "64x64", "--tokens", "1", "--device", "cpu", "--energy", "--json")
+    assert json.loads(result.stdout)["run"]["energy"] == "absent"
+    assert not any("millijoules" in row for row in rows_of(result, "product"))
+
+
+def test_a_bundle_is_measured_on_its_own_matrices_or_tiled(tmp_path):
+    name = "up\x1b[31m.weight"
+    matrices = {name: torch.randn(128, 256), "bias": torch.randn(128), "ones": torch.ones(64, 128)}
+    save_file({key: value.bfloat16() for key, value in matrices.items()}, tmp_path / "model.safetensors")
+    welter.pack(tmp_path / "model.safetensors", tmp_path / "packed.safetensors")
+    options = ("--tokens", "1", "--layout", "huffman", "--device", "cpu", "--once")
+
+    own = {row["weights"]: row for row in rows_of(bench(tmp_path / "packed.safetensors", *options, "--json"), "encode")}
+    assert set(own) == {name, "ones"} and all(row["real"] for row in own.values())
+    assert (own[name]["out_features"], own[name]["in_features"]) == (128, 256)
+    assert own["ones"]["bits_per_weight"] < own[name]["bits_per_weight"]
+    assert "\x1b" not in bench(tmp_path / "packed.safetensors", *options).stdout
+
+    (packed,), (plain,) = (
+        rows_of(bench(tmp_path / file, "--shape", "500x700", *options, "--json"), "encode")
+        for file in ("packed.safetensors", "model.safetensors")
+    )
+    assert packed["out_features"] == 500 and packed["bits_per_weight"] == plain["bits_per_weight"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("--shape", "12"),
+        ("--shape", "0x5"),
+        ("--shape", "16777216x16777216"),
+        ("--tokens", "0"),
+        ("--layout", "zip"),
+        ("--weights", "zip"),
+        ("--schedule", "split=two"),
+        ("--schedule", "colour=1"),
+        ("--device", "tpu"),
+        ("--once", "--sweep"),
+    ],
+)
+def test_wrong_usage_names_the_flag(arguments):
+    result = bench(*arguments)
+    assert result.returncode == 2 and arguments[0] in result.stderr
+
+
+def test_a_case_too_large_for_memory_fails_alone():
+    result = bench(
+        "--shape", "1x16777216", "--tokens", "65536", "--device", "cpu", "--weights", "gaussian,heavy", "--json"
+    )
+    assert result.returncode == 1
+    assert [row["failure"].startswith("this case needs about") for row in json.loads(result.stdout)["rows"]] == [
+        True
+    ] * 2
+
+
+def test_output_is_written_once_and_never_overwritten(tmp_path):
+    output = tmp_path / "results.json"
+    arguments = ("--shape", "64x64", "--tokens", "1", "--device", "cpu", "--output", output)
+    assert "direct-palette" in bench(*arguments).stdout
+    written = output.read_text()
+    assert json.loads(written)["rows"]
+    again = bench(*arguments)
+    assert again.returncode == 1 and "exists" in again.stderr and output.read_text() == written
+
+
+def test_an_instruction_set_can_be_forced_and_an_unknown_one_is_named(monkeypatch):
+    arguments = ("--shape", "64x64", "--tokens", "1", "--device", "cpu", "--json")
+    monkeypatch.setenv("WELTER_PRODUCT_ISA", "portable")
+    assert len(rows_of(bench(*arguments), "product")) == 3
+    monkeypatch.setenv("WELTER_PRODUCT_ISA", "mmx")
+    result = bench(*arguments)
+    assert result.returncode == 1 and "WELTER_PRODUCT_ISA must be one that this processor runs" in result.stdout

@@ -1,0 +1,122 @@
+import json
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import welter
+from welter import cli
+from welter.report._results import read_results
+from welter.report._verdict import judge
+
+HOSTILE = '</td><script>alert("$x^$")</script> 層'
+
+
+@pytest.fixture
+def report(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["welter", "report", *map(str, arguments)])
+        return cli.main(), capsys.readouterr().err
+
+    return run
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def product(tokens, speedup, out_features=64, **changes):
+    matrix = {"weights": "gaussian", "real": False, "out_features": out_features, "in_features": 64, "copies": 5}
+    ours = {"subject": "product", "layout": "palette", "pipeline": "direct-palette", "bits_per_weight": 12}
+    return matrix | ours | {"tokens": tokens, "microseconds": 10 / speedup, "speedup_over_cublas": speedup} | changes
+
+
+def write_results(path, rows):
+    """A made-up run on a GPU, laid out as `welter bench` writes it."""
+    run = json.dumps({"format": "welter-bench-1", "device": "Test GPU", "cublas": "13"})
+    path.write_text(f'{{"run":{run},"rows":[\n' + "\n,".join(map(json.dumps, rows)) + "\n]}\n")
+    return path
+
+
+def verdict_of(path):
+    (run,) = read_results([path]).runs.values()
+    return judge(run)
+
+
+def test_real_results_make_one_page_in_which_names_stay_text(tmp_path, report):
+    model = tmp_path / "model.safetensors"
+    save_file({HOSTILE: torch.randn(128, 128).bfloat16(), "empty": torch.zeros(0), "ids": torch.arange(3)}, model)
+    (tmp_path / "model.json").write_text(json.dumps(welter.inspect(model)))
+    bench = [cli.NATIVE_PROGRAM, "bench", model, "--device", "cpu", "--tokens", "1", "--output", tmp_path / "run.json"]
+    subprocess.run(bench, check=True, capture_output=True)
+
+    assert report(tmp_path / "run.json", tmp_path / "model.json") == (0, "")
+    page = Page(tmp_path / "run.html")
+    assert "script" not in page.tags and f"real ({HOSTILE})" in page.text and f"{HOSTILE}BF16" in page.text
+    assert len(page.sources) == 4 and all(source.startswith("data:image/svg+xml") for source in page.sources)
+    assert "Absent" in page.text
+
+    status, errors = report(tmp_path / "run.json")
+    assert status == 1 and "already exists" in errors and Page(tmp_path / "run.html").text == page.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "headline"),
+    [
+        ([product(1, 1.3), product(8, 1.2)], "pays: it is faster on every"),
+        ([product(1, 1.3), product(8, 1.2), product(8, 0.9, out_features=128), product(64, 1.1)], "up to 1 token:"),
+        ([product(1, 0.5), product(1, 1.3, pipeline="full-decode"), product(8, 1.01)], "up to 1 token:"),
+        ([product(1, 0.9), product(8, 1.2)], "1 of the 2 cases"),
+        ([product(1, 0.9), product(1, 1.3, pdl=True), product(1, 2, copies=1)], "does not pay"),
+        ([product(1, 0.9), product(1, 1.1, layout="dense", pipeline="direct-dense")], "does not pay"),
+        ([product(1, 1.3), product(8, 1.3, failure="wrong outputs")], "No verdict: 1 of"),
+        ([product(1, 1.3, subject="candidate")], "No verdict"),
+    ],
+)
+def test_verdict_counts_only_checked_plain_launches_of_compressed_weights(tmp_path, rows, headline):
+    assert headline in verdict_of(write_results(tmp_path / "run.json", rows)).headline
+
+
+def test_energy_is_charted_and_compared_with_cublas(tmp_path, report):
+    rows = [product(1, 1, subject="cublas", millijoules=20), product(1, 1.3, millijoules=17, pipeline=HOSTILE)]
+    assert report(write_results(tmp_path / "run.json", rows)) == (0, "")
+    page = Page(tmp_path / "run.html")
+    assert "Energy against cuBLAS: 0.85×" in page.text and "Absent" not in page.text
+
+
+def test_a_killed_run_keeps_its_finished_rows(tmp_path):
+    path = write_results(tmp_path / "run.json", [product(1, 1.3), product(8, 0.5)])
+    path.write_text(path.read_text()[:-30])
+    verdict = verdict_of(path)
+    assert "faster on every" in verdict.headline and "cut short" in verdict.details[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    path = write_results(tmp_path / "run.json", [product(1, 1.3)])
+    expected = verdict_of(path)
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert verdict_of(path) == expected
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["", "tokens  us", "[]", "3", "{}", '{"run": {"format": "welter-bench-2"}, "rows": []}', '{"tensors": [1]}'],
+)
+def test_any_other_file_is_refused_by_name(tmp_path, report, content):
+    (tmp_path / "other.json").write_text(content)
+    status, errors = report(tmp_path / "other.json")
+    assert status == 1 and "other.json is not" in errors and not (tmp_path / "other.html").exists()

@@ -1,0 +1,229 @@
+import gc
+import json
+import logging
+import shutil
+import weakref
+
+import pytest
+import safetensors.torch
+import torch
+from transformers import AutoModelForCausalLM
+
+import welter
+import welter.torch as wt
+from support import (
+    ARCHITECTURES,
+    assert_near,
+    assert_same_bits,
+    assert_same_weights,
+    auto_class,
+    logits_of,
+    packed_names,
+    random_tokens,
+    save_and_pack,
+    small_model,
+)
+from welter.torch._files import StoredTensor
+
+load = AutoModelForCausalLM.from_pretrained
+EXACT = {"quantization_config": wt.WelterConfig(exact=True)}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """The folders of a model with a tied head, and of its bundle."""
+    return save_and_pack(small_model(tie_word_embeddings=True, num_hidden_layers=2), tmp_path_factory.mktemp("llama"))
+
+
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_sharded_bundle_loads_packed_with_equal_weights_and_logits(device, architecture, tmp_path):
+    original, bundle = save_and_pack(small_model(architecture), tmp_path, max_shard_size="500KB")
+    load = auto_class(architecture).from_pretrained
+    reference = load(original, device_map=device)
+    model, problems = load(bundle, device_map=device, output_loading_info=True, **EXACT)
+
+    assert not any(problems.values())
+    parameters = reference.named_parameters(remove_duplicate=False)
+    assert packed_names(model) >= {name for name, weight in parameters if weight.numel() >= 128 * 256} - {
+        "transformer.wpe.weight"
+    }
+    assert_same_weights(model, reference)
+    assert_same_bits(logits_of(model), logits_of(reference))
+    prompt = {"inputs": random_tokens(device=device), "max_new_tokens": 3, "pad_token_id": 0}
+    assert torch.equal(model.generate(**prompt), reference.generate(**prompt))
+    for layout in ("palette", "huffman"):
+        assert_near(logits_of(wt.compress(model, layout)), logits_of(reference))
+
+
+@pytest.mark.parametrize("architecture", ["mixtral", "qwen3_moe"])
+def test_experts_stored_as_3d_tensors(device, architecture, tmp_path):
+    original, bundle = save_and_pack(small_model(architecture), tmp_path, save_original_format=False)
+    assert "model.layers.0.mlp.experts.down_proj" in wt.load_file(bundle)
+    model, reference = load(bundle, device_map=device), load(original, device_map=device)
+    assert "model.layers.0.mlp.experts.down_proj" in packed_names(model)
+    assert_same_weights(model, reference)
+    assert_near(logits_of(model), logits_of(reference))
+
+
+@pytest.mark.parametrize("head", ["absent", "duplicate", "different"])
+def test_a_tied_head_is_held_once_unless_it_differs(device, head, llama, tmp_path):
+    folder = shutil.copytree(llama[0], tmp_path / "model")
+    tensors = safetensors.torch.load_file(llama[0] / "model.safetensors")
+    if head != "absent":
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * (1 if head == "duplicate" else -1)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    welter.pack(folder, tmp_path / "bundle")
+
+    model = load(tmp_path / "bundle", device_map=device, **EXACT)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == (head != "different")
+    assert isinstance(model.lm_head, wt.PackedLinear) and model.lm_head.layout == "palette"
+    assert_same_bits(logits_of(model), logits_of(load(folder, device_map=device)))
+
+
+@pytest.mark.parametrize("dtype_in_config", [True, False])
+def test_a_float32_model_loads_as_it_was_and_says_so(dtype_in_config, tmp_path, caplog):
+    reference = small_model("gpt2", torch.float32)
+    reference.save_pretrained(tmp_path / "model")
+    if not dtype_in_config:
+        edit_config(tmp_path / "model", dtype=None)
+    welter.pack(tmp_path / "model", tmp_path / "bundle")
+    with caplog.at_level(logging.WARNING, "welter"):
+        model = load(tmp_path / "bundle")
+    (line,) = (record.message for record in caplog.records if record.name == "welter")
+    assert "packed 0 weights" in line and "MB of torch.float32" in line
+    assert_same_weights(model, reference)
+    assert packed_names(load(tmp_path / "bundle", dtype=torch.bfloat16))
+
+
+def test_an_ordinary_checkpoint_is_packed_as_it_loads(device, llama):
+    options = wt.WelterConfig("huffman", only="*.mlp.up_proj")
+    model = load(llama[0], device_map=device, quantization_config=options)
+    assert packed_names(model) == {f"model.layers.{layer}.mlp.up_proj.weight" for layer in (0, 1)}
+    assert model.model.layers[0].mlp.up_proj.layout == "huffman"
+    assert_same_weights(model, load(llama[0]))
+
+
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("architecture", ["gemma", "gpt2", "mixtral"])
+def test_a_saved_model_reloads_packed(device, architecture, merge, tmp_path):
+    original, bundle = save_and_pack(small_model(architecture), tmp_path)
+    load(bundle, device_map=device, quantization_config=wt.WelterConfig(merge=merge)).save_pretrained(
+        tmp_path / "saved"
+    )
+    saved, expected = wt.load_file(tmp_path / "saved"), wt.load_file(original)
+    assert saved.keys() == expected.keys()
+    welter.pack(tmp_path / "saved", tmp_path / "repacked")
+    for folder in ("saved", "repacked"):
+        model = load(tmp_path / folder)
+        assert packed_names(model)
+        assert_same_weights(model, load(original))
+
+
+def test_a_compressed_model_saves_as_an_ordinary_one(llama, tmp_path):
+    wt.compress(load(llama[0]), merge=True).save_pretrained(tmp_path)
+    assert_same_weights(load(tmp_path), load(llama[0]))
+
+
+def test_a_shape_that_disagrees_with_the_config_is_refused_unless_that_is_waived(llama):
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        load(llama[1], intermediate_size=512)
+    options = {"intermediate_size": 512, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    model, problems = load(llama[1], **options)
+    assert problems == load(llama[0], **options)[1] and problems["mismatched_keys"]
+    assert "model.layers.0.self_attn.q_proj.weight" in packed_names(model)
+    assert logits_of(model).isfinite().all()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+def test_the_bf16_model_never_exists_and_the_packed_one_is_freed(device, architecture, tmp_path, monkeypatch):
+    _, bundle = save_and_pack(small_model(architecture, num_hidden_layers=4), tmp_path)
+    decoded, held_bytes, read = weakref.WeakSet(), [], StoredTensor.read
+
+    def read_and_count(*arguments, **options):
+        tensor = read(*arguments, **options)
+        decoded.add(tensor.untyped_storage())
+        held_bytes.append(sum(storage.nbytes() for storage in decoded))
+        return tensor
+
+    monkeypatch.setattr(StoredTensor, "read", read_and_count)
+    model = load(bundle, device_map=device)
+    assert max(held_bytes) <= 2 * max(2 * weight.numel() for weight in model.parameters())
+
+    logits_of(model)
+    packed = weakref.ref(model.lm_head.weight._storage.packed)
+    del model
+    gc.collect()
+    assert packed() is None
+
+
+def test_a_bundle_loads_by_its_name_on_the_hub(llama, cached_repository):
+    model = load(cached_repository("owner/bundle", llama[1]), **EXACT)
+    assert "lm_head.weight" in packed_names(model)
+    assert_same_bits(logits_of(model), logits_of(load(llama[0])))
+
+
+def test_a_corrupt_download_does_not_load(device, llama, tmp_path):
+    file = shutil.copytree(llama[1], tmp_path / "bundle") / "model.safetensors"
+    damaged = bytearray(file.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    file.write_bytes(damaged)
+    with pytest.raises(welter.Error, match=r"model\.safetensors"):
+        load(file.parent, device_map=device)
+
+
+def test_a_quantised_model_is_sent_to_unpack(llama, tmp_path):
+    folder = shutil.copytree(llama[0], tmp_path / "model")
+    edit_config(folder, quantization_config={"quant_method": "fp8"})
+    welter.pack(folder, tmp_path / "bundle")
+    with pytest.raises(welter.Error, match=r"'fp8'.*welter unpack"):
+        load(tmp_path / "bundle")
+
+
+def test_device_map_auto_plans_with_packed_sizes(tmp_path):
+    reference = small_model(num_hidden_layers=12)
+    _, bundle = save_and_pack(reference, tmp_path)
+    bf16_bytes = wt.weight_bytes(reference)
+    model = load(bundle, device_map="auto", max_memory={"cpu": int(0.9 * bf16_bytes)})
+    assert 0.7 * bf16_bytes < model.get_memory_footprint() < 0.8 * bf16_bytes
+    with pytest.raises(welter.Error, match="offloaded to disk"):
+        load(bundle, device_map="auto", max_memory={"cpu": int(0.6 * bf16_bytes)})
+
+
+def test_offloaded_layers_stay_packed_and_distinct(device, llama):
+    from accelerate import cpu_offload
+
+    model = cpu_offload(load(llama[1], **EXACT), execution_device=torch.device(device))
+    seen = []
+    layer = model.model.layers[1].mlp.up_proj
+    layer._old_forward = lambda x: seen.append(type(layer.weight)) or wt.PackedLinear.forward(layer, x)
+    tokens = random_tokens(device=device)
+    assert_same_bits(logits_of(model, tokens), logits_of(load(llama[0], device_map=device), tokens))
+    assert seen == [wt.PackedTensor] and layer.weight.is_meta
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_device", [0, "cpu"])
+def test_a_device_map_may_leave_layers_on_the_cpu(llama, head_device):
+    device_map = dict.fromkeys(["model.layers.0", "model.norm", "model.rotary_emb"], 0) | {"model.layers.1": "cpu"}
+    device_map |= dict.fromkeys(["model.embed_tokens", "lm_head"], head_device)
+    tokens = random_tokens(device="cuda")
+    model = load(llama[1], device_map=device_map, **EXACT)
+    assert_same_bits(logits_of(model, tokens), logits_of(load(llama[0], device_map="cuda"), tokens))
+
+
+def test_the_vocabulary_can_grow(llama):
+    model, reference = load(llama[1]), load(llama[0])
+    model.resize_token_embeddings(300, mean_resizing=False)
+    assert "lm_head.weight" in packed_names(model)
+    assert_near(logits_of(model)[..., :256], logits_of(reference))
+
+
+def test_dequantize_gives_an_ordinary_model(llama):
+    model = load(llama[1]).dequantize()
+    assert not packed_names(model)
+    assert_same_bits(logits_of(model), logits_of(load(llama[0])))

@@ -1,0 +1,5 @@
+import sys
+
+from welter.cli import main
+
+sys.exit(main())

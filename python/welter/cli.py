@@ -1,0 +1,123 @@
+"""The `welter` command: the subcommands that need Python, and the native program for all the others."""
+
+import argparse
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from welter import Error, _core, _hub
+
+NATIVE_PROGRAM = Path(__file__).parent / "bin" / "welter"
+
+
+def main() -> int:
+    arguments = sys.argv[1:]
+    try:
+        if arguments and arguments[0] in _COMMANDS:
+            _COMMANDS[arguments[0]][1](arguments[1:])
+            return 0
+        if arguments in ([], ["-h"], ["--help"]):
+            return _show_help(arguments)
+        _run_native(_with_hub_source_downloaded(arguments))
+    except (RuntimeError, OSError, ValueError) as error:
+        for line in f"welter: {error}".splitlines():
+            print(_core.printable(line.encode(errors="backslashreplace").decode()), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _generate(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="welter generate", description=_COMMANDS["generate"][0])
+    add = parser.add_argument
+    add("bundle", help="a bundle or an ordinary BF16 model: a folder, or a name on the Hugging Face Hub")
+    add("--prompt", action="append", required=True, metavar="TEXT", help="repeat it for a batch")
+    add("--max-new-tokens", type=_at_least(1, int), default=128, metavar="N", help="default: 128")
+    add("--temperature", type=_at_least(0, float), default=0.0, metavar="T", help="default: 0, the likeliest token")
+    add("--seed", type=int, default=0, metavar="N", help="for sampling; default: 0")
+    add("--raw", action="store_true", help="do not apply the model's chat template")
+    add("--layout", choices=("auto", "palette", "huffman", "block", "dense"), default="auto")
+    add("--memory", type=_amount_of_memory, metavar="SIZE", help="a budget for the weights, as in 11GiB")
+    add("--plan", metavar="FILE", help="a plan from `welter tune`; default: the cached one")
+    add("--decode-ahead", action="store_true", help="let the plan decode layers before their turn")
+    add("--exact", action="store_true", help="make every product equal the BF16 model's, bit for bit")
+    add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
+    add("--compile", action=argparse.BooleanOptionalAction, help="compile the decode step; default: on a GPU")
+    add("--threads", type=_at_least(0, int), default=0, metavar="N", help="CPU threads; default: PyTorch's")
+    add("--json", action="store_true", help="print the texts and figures as one JSON object")
+    options = parser.parse_args(arguments)
+    if options.memory is not None and options.layout != "auto":
+        parser.error("--memory chooses the layouts itself, so --layout must be auto")
+    if options.exact and (options.plan is not None or options.decode_ahead):
+        parser.error("--exact rules out --plan and --decode-ahead")
+    try:
+        from welter._generate import run
+    except ImportError as error:
+        raise Error(f"generate needs PyTorch and transformers 5: pip install 'welter[torch]' ({error})") from error
+    run(options)
+
+
+def _report(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="welter report", description=_COMMANDS["report"][0])
+    parser.add_argument("results", type=Path, nargs="+", help="JSON files from `welter bench` and `welter inspect`")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="default: the first file's name, ending in .html")
+    options = parser.parse_args(arguments)
+    try:
+        from welter.report._page import write_report
+    except ImportError as error:
+        raise Error(f"report needs Matplotlib and Jinja: pip install 'welter[report]' ({error})") from error
+    output = options.output or options.results[0].with_suffix(".html")
+    write_report(options.results, output)
+    print(_core.printable(str(output).encode(errors="backslashreplace").decode()))
+
+
+# Name, summary and function. Each imports what it needs when it runs, so that the others start quickly.
+_COMMANDS: dict[str, tuple[str, Callable[[list[str]], None]]] = {
+    "generate": ("Generate text from a bundle, then print the speed and the memory used", _generate),
+    "report": ("Turn the results of bench and inspect into one HTML page", _report),
+}
+
+
+def _at_least(minimum: int, parse: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not minimum <= parse(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a number of at least {minimum}")
+        return parse(text)
+
+    return number
+
+
+def _amount_of_memory(text: str) -> int:
+    try:
+        return _core.parse_bytes(text)
+    except Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _show_help(arguments: list[str]) -> int:
+    native = subprocess.run([NATIVE_PROGRAM, "--help"], capture_output=True, text=True, check=False)
+    ours = (f"  {name:<28}{summary}" for name, (summary, _) in _COMMANDS.items())
+    print(native.stdout.rstrip() or native.stderr, *ours, sep="\n", file=sys.stdout if arguments else sys.stderr)
+    return 0 if arguments else 2
+
+
+def _with_hub_source_downloaded(arguments: list[str]) -> list[str]:
+    """For `pack owner/name DESTINATION`, puts the downloaded folder in the name's place."""
+    if arguments[:1] != ["pack"]:
+        return arguments
+    paths = [
+        index
+        for index in range(1, len(arguments))
+        if not arguments[index].startswith("-") and arguments[index - 1] not in ("--only", "--threads")
+    ]
+    if len(paths) != 2 or not _hub.is_repository_name(arguments[paths[0]]) or os.path.lexists(arguments[paths[1]]):
+        return arguments  # Nothing to download, or a mistake that the native program should report first.
+    return [str(_hub.resolve(value)) if index == paths[0] else value for index, value in enumerate(arguments)]
+
+
+def _run_native(arguments: list[str]) -> NoReturn:
+    os.execv(NATIVE_PROGRAM, ["welter", *arguments])

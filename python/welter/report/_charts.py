@@ -1,0 +1,157 @@
+"""The report's charts, each as the address of an SVG image that holds its own data."""
+
+import base64
+import io
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from welter.report._results import Model, Run, Timing
+
+STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "font.size": 9,
+    "legend.fontsize": 8,
+    "legend.frameon": False,
+    "svg.hashsalt": "welter",
+}
+# Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
+COLOURS = {
+    "cuBLAS": "#000000",
+    "stored": "#009e73",
+    "direct-dense": "#888888",
+    "palette": "#0072b2",
+    "direct-palette": "#0072b2",
+    "full-decode from palette": "#56b4e9",
+    "huffman": "#d55e00",
+    "direct-huffman": "#d55e00",
+    "full-decode from huffman": "#e69f00",
+    "block": "#8c6d31",
+    "direct-block": "#8c6d31",
+    "full-decode from block": "#bd9e39",
+    "palette-transcode": "#009e73",
+    "exponent-decode": "#cc79a7",
+}
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Chart:
+    caption: str  # Names from a model go here and never in the picture, whose font has few scripts.
+    address: str
+
+
+def speed_charts(run: Run) -> Iterator[Chart]:
+    for matrix, timings in _grouped(run.fastest(), lambda timing: timing.matrix).items():
+        yield _chart(str(matrix), _draw_speed, timings, run.baseline)
+
+
+def energy_charts(run: Run) -> Iterator[Chart]:
+    measured = [timing for timing in run.timings if timing.millijoules is not None]
+    for (matrix, tokens), timings in _grouped(measured, lambda timing: (timing.matrix, timing.tokens)).items():
+        yield _chart(f"{matrix}; tokens: {tokens}", _draw_energy, timings)
+
+
+def memory_charts(run: Run) -> Iterator[Chart]:
+    by_tokens = _grouped((timing for timing in run.fastest() if not timing.pdl), lambda timing: timing.tokens)
+    for tokens in sorted({min(by_tokens), max(by_tokens)} if by_tokens else ()):
+        yield _chart(f"A point for each matrix; tokens: {tokens}", _draw_memory, by_tokens[tokens], run.baseline)
+
+
+def model_charts(model: Model) -> Iterator[Chart]:
+    histograms: dict[str, Counter[int]] = defaultdict(Counter)
+    for tensor in model.tensors:
+        histograms[tensor.dtype].update(tensor.exponents)
+    for dtype, histogram in histograms.items():
+        if histogram.total():
+            yield _chart(f"Exponents of all {dtype} values", _draw_exponents, histogram)
+    if matrices := [tensor.bits for tensor in model.tensors if set(tensor.bits) - {"stored"}]:
+        yield _chart("Each BF16 matrix on disk, and in each layout in memory", _draw_bits, matrices)
+
+
+def _grouped(timings: Iterable[Timing], key: Callable[[Timing], Key]) -> dict[Key, list[Timing]]:
+    groups = defaultdict(list)
+    for timing in timings:
+        groups[key(timing)].append(timing)
+    return groups
+
+
+def _chart(caption: str, draw: Callable[..., None], *data: object) -> Chart:
+    image = io.BytesIO()
+    with rc_context(STYLE):
+        figure = Figure(figsize=(5.6, 3.6), layout="constrained")
+        axes = figure.add_subplot()
+        draw(axes, *data)
+        if axes.get_legend_handles_labels()[0]:
+            figure.legend(loc="outside lower center", ncols=3)
+        figure.savefig(image, format="svg", metadata={"Date": None})
+    return Chart(caption, "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode())
+
+
+def _plain(label: str) -> str:
+    """Matplotlib reads text between dollar signs as mathematics."""
+    return label.encode("ascii", "replace").decode().replace("$", r"\$")
+
+
+def _series(name: str) -> dict[str, Any]:
+    return {"label": _plain(name), "color": COLOURS.get(name)}
+
+
+def _draw_speed(axes: Any, timings: list[Timing], baseline: str) -> None:
+    for (name, pdl), line in _grouped(timings, lambda timing: (timing.name, timing.pdl)).items():
+        style = _series(name) | ({"label": None, "linestyle": "--", "markerfacecolor": "white"} if pdl else {})
+        axes.plot([it.tokens for it in line], [it.speedup for it in line], marker="o", markersize=3.5, **style)
+    if any(timing.pdl for timing in timings):
+        axes.plot([], [], "--o", color="#555555", markerfacecolor="white", markersize=3.5, label="with PDL")
+    axes.set_ymargin(0.15)
+    axes.set(xscale="log", xlabel="Tokens", ylabel=f"Speed against {baseline}", ylim=(0, None))
+    counts = sorted({timing.tokens for timing in timings})
+    axes.set_xticks(counts, map(str, counts), rotation=90 if len(counts) > 8 else 0)
+    axes.minorticks_off()
+
+
+def _draw_energy(axes: Any, timings: list[Timing]) -> None:
+    least = [
+        min(same, key=lambda it: it.millijoules or 0)
+        for same in _grouped(timings, lambda it: (it.name, it.pdl)).values()
+    ]
+    bars = axes.barh(
+        [_plain(timing.name) + (" with PDL" if timing.pdl else "") for timing in least],
+        [timing.millijoules for timing in least],
+        color=[COLOURS.get(timing.name, "#888888") for timing in least],
+    )
+    axes.bar_label(bars, fmt="%.1f", padding=3)
+    axes.invert_yaxis()
+    axes.grid(visible=False, axis="y")
+    axes.set(xlabel="Millijoules a product, for the whole board")
+
+
+def _draw_memory(axes: Any, timings: list[Timing], baseline: str) -> None:
+    for name, points in _grouped(timings, lambda timing: timing.name).items():
+        axes.scatter([it.bits for it in points], [it.speedup for it in points], s=18, **_series(name))
+    bits = [tenths / 10 for tenths in range(100, 166)]
+    axes.plot(bits, [16 / it for it in bits], ":", color="#555555", label="byte ceiling")
+    axes.set(xlabel="Bits a weight in memory", ylabel=f"Speed against {baseline}", ylim=(0, None))
+
+
+def _draw_exponents(axes: Any, histogram: Counter[int]) -> None:
+    used = {exponent: count / histogram.total() for exponent, count in histogram.items() if count}
+    axes.bar(list(used), list(used.values()), color=COLOURS["palette"], log=True)
+    axes.set(xlabel="Exponent field", ylabel="Share of values")
+
+
+def _draw_bits(axes: Any, matrices: list[dict[str, float]]) -> None:
+    for name in dict.fromkeys(name for bits in matrices for name in bits):
+        axes.plot([bits.get(name) for bits in matrices], marker="." if len(matrices) < 50 else "", **_series(name))
+    axes.axhline(16, color="black", linewidth=1, label="BF16")
+    axes.set(xlabel="Matrices, in the files' order", ylabel="Bits a weight")
+    axes.locator_params(axis="x", integer=True)

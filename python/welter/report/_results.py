@@ -1,0 +1,206 @@
+"""Reads results files into checked records."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from welter import Error
+
+MOST_FILE_BYTES = 256 << 20
+BENCH_FORMAT = "welter-bench-1"
+CUBLAS = "cuBLAS"
+
+Json = dict[str, Any]
+
+
+class Matrix(NamedTuple):
+    out_features: int
+    in_features: int
+    weights: str
+    real: bool
+
+    def __str__(self) -> str:
+        return f"{self.out_features}×{self.in_features}, {'real' if self.real else 'synthetic'} ({self.weights})"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One product: ours, or cuBLAS's."""
+
+    matrix: Matrix
+    tokens: int
+    layout: str
+    pipeline: str
+    pdl: bool
+    reused: bool
+    bits: float
+    microseconds: float
+    speedup: float | None
+    millijoules: float | None
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.layout not in ("dense", CUBLAS)
+
+    @property
+    def name(self) -> str:
+        return f"{self.pipeline} from {self.layout}" if self.pipeline == "full-decode" else self.pipeline
+
+
+@dataclass
+class Run:
+    """What `welter bench` measured on one device, from one file or several."""
+
+    device: str
+    baseline: str
+    facts: list[Json] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    unfinished: list[str] = field(default_factory=list)
+
+    def fastest(self) -> list[Timing]:
+        """Of timings that differ only in their schedule, the fastest. Rotating copies only."""
+        best: dict[object, Timing] = {}
+        for timing in sorted(self.timings, key=lambda timing: -(timing.speedup or 0)):
+            if not timing.reused and timing.speedup is not None:
+                best.setdefault((timing.matrix, timing.tokens, timing.name, timing.pdl), timing)
+        return sorted(best.values(), key=lambda timing: (timing.matrix, timing.tokens, timing.name, timing.pdl))
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str
+    shape: str
+    original_bytes: float
+    bits: dict[str, float]  # "stored", and each resident layout.
+    exponents: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Model:
+    """What `welter inspect` found."""
+
+    source: str
+    original_bytes: float
+    stored_bytes: float
+    tensors: list[Tensor]
+
+
+@dataclass
+class Results:
+    runs: dict[tuple[str, int], Run] = field(default_factory=dict)
+    models: list[Model] = field(default_factory=list)
+    peers: list[Json] = field(default_factory=list)
+
+
+def read_results(paths: list[Path]) -> Results:
+    results = Results()
+    for path in paths:
+        document, is_whole = _parse(path)
+        try:
+            if "tensors" in document:
+                results.models.append(_model(path, document))
+            elif document["run"].get("format") == BENCH_FORMAT:
+                _add_run(results, path, document, is_whole)
+            elif document["rows"] and all("package" in row for row in document["rows"]):
+                results.peers += [_peer(document["run"], row) for row in document["rows"]]
+            else:
+                raise ValueError(f"its format is not {BENCH_FORMAT}")
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise Error(f"{path} is not the JSON of `welter bench` or `welter inspect`: {cause}") from error
+    return results
+
+
+def _parse(path: Path) -> tuple[Json, bool]:
+    """The document, and whether it was whole: a benchmark that was killed leaves its rows without their ending."""
+    with path.open("rb") as file:
+        data = file.read(MOST_FILE_BYTES + 1)
+    if len(data) > MOST_FILE_BYTES:
+        raise Error(f"{path} is over {MOST_FILE_BYTES >> 20} MiB, the limit for a results file")
+    try:
+        return json.loads(data), True
+    except (ValueError, RecursionError) as error:
+        try:
+            return json.loads(data[: data.rfind(b"\n") + 1] + b"]}"), False
+        except (ValueError, RecursionError):
+            raise Error(f"{path} is not JSON: {error}") from error
+
+
+def _number(value: object) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise ValueError(f"{value!r} stands where a measurement should")
+    return float(value)
+
+
+def _optional(row: Json, key: str) -> float | None:
+    return None if row.get(key) is None else _number(row[key])
+
+
+def _add_run(results: Results, path: Path, document: Json, is_whole: bool) -> None:
+    facts = document["run"]
+    on_gpu = "cublas" in facts
+    threads = 0 if on_gpu else int(facts["threads"])
+    device = str(facts["device"]) + ("" if on_gpu else f" with {threads} thread{'' if threads == 1 else 's'}")
+    baseline = CUBLAS if on_gpu else "Welter's uncompressed product"
+    run = results.runs.setdefault((device, threads), Run(device, baseline))
+    run.facts.append({"file": path.name} | facts)
+    if not is_whole:
+        run.unfinished.append(path.name)
+    for row in document["rows"]:
+        matrix = Matrix(int(row["out_features"]), int(row["in_features"]), str(row["weights"]), bool(row["real"]))
+        if "failure" in row:
+            what = " ".join(str(row[key]) for key in ("subject", "pipeline", "layout") if key in row)
+            run.failures.append(f"{matrix}, {what}: {row['failure']}")
+        elif row["subject"] in ("product", "cublas") and "microseconds" in row:
+            run.timings.append(_timing(matrix, row, "speedup_over_cublas" if on_gpu else "speedup_over_dense"))
+
+
+def _timing(matrix: Matrix, row: Json, speedup_key: str) -> Timing:
+    is_ours = row["subject"] == "product"
+    if int(row["tokens"]) < 1:
+        raise ValueError(f"a row has {row['tokens']} tokens")
+    return Timing(
+        matrix=matrix,
+        tokens=int(row["tokens"]),
+        layout=str(row["layout"]) if is_ours else CUBLAS,
+        pipeline=str(row["pipeline"]) if is_ours else CUBLAS,
+        pdl=bool(row.get("pdl")),
+        reused=row["copies"] == 1,
+        bits=_number(row["bits_per_weight"]) if is_ours else 16,
+        microseconds=_number(row["microseconds"]),
+        speedup=_optional(row, speedup_key) if is_ours else 1,
+        millijoules=_optional(row, "millijoules"),
+    )
+
+
+def _model(path: Path, document: Json) -> Model:
+    tensors = []
+    for entry in document["tensors"]:
+        layouts = entry.get("resident", {}).get("layouts", {})
+        bits = {"stored": _optional(entry, "stored_bits")} | {name: _number(it["bits"]) for name, it in layouts.items()}
+        histogram = entry.get("exponents", {"first": 0, "counts": []})
+        tensors.append(
+            Tensor(
+                name=str(entry["name"]),
+                dtype=str(entry["dtype"]),
+                shape="×".join(map(str, entry["shape"])),
+                original_bytes=_number(entry["original_bytes"]),
+                bits={name: value for name, value in bits.items() if value is not None},
+                exponents=dict(enumerate(map(_number, histogram["counts"]), int(histogram["first"]))),
+            )
+        )
+    return Model(path.name, _number(document["original_bytes"]), _number(document["stored_bytes"]), tensors)
+
+
+def _peer(run: Json, row: Json) -> Json:
+    figures = ("bits_per_weight", "microseconds", "gigabytes_per_second", "speedup_over_torch")
+    return {key: _optional(row, key) for key in figures} | {
+        "device": run["device"],
+        "codec": f"{row.get('codec', row['package'])} {row.get('version', '')}",
+        "shape": f"{row['out_features']}×{row['in_features']}",
+        "subject": row.get("failure") or (f"product of {row['tokens']}" if "tokens" in row else row["subject"]),
+    }

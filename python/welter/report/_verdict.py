@@ -1,0 +1,79 @@
+"""Says in plain words whether compression pays."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import takewhile
+
+from welter.report._results import CUBLAS, Matrix, Run, Timing
+
+# Runs of one benchmark differ by about this much, so a smaller gain is not called one.
+CLEAR_GAIN = 1.02
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    details: list[str]
+
+
+def judge(run: Run) -> Verdict:
+    """Judges plain launches alone, since PDL's gain depends on what runs between two products."""
+    plain = [timing for timing in run.fastest() if not timing.pdl]
+    ours = [timing for timing in plain if timing.is_compressed]
+    details = [f"{name} was cut short: its finished rows are shown." for name in run.unfinished]
+    for layout in sorted({timing.layout for timing in ours}, reverse=True):
+        timings = [timing for timing in ours if timing.layout == layout]
+        details.append(_describe_layout(layout, timings, run.baseline) + _describe_energy(timings, plain))
+    if run.failures:
+        return Verdict(f"No verdict: {len(run.failures)} of the checks failed.", details)
+    return Verdict(_headline(ours) if ours else "No verdict: no compressed product was timed.", details)
+
+
+def _best_by_tokens(timings: list[Timing]) -> dict[int, list[float]]:
+    """For each token count in rising order, every matrix's best speed-up."""
+    best: dict[int, dict[Matrix, float]] = defaultdict(dict)
+    for timing in timings:
+        matrices = best[timing.tokens]
+        matrices[timing.matrix] = max(matrices.get(timing.matrix, 0), timing.speedup or 0)
+    return {tokens: list(best[tokens].values()) for tokens in sorted(best)}
+
+
+def _headline(timings: list[Timing]) -> str:
+    speedups = _best_by_tokens(timings)
+    winning = list(takewhile(lambda tokens: min(speedups[tokens]) >= CLEAR_GAIN, speedups))
+    if len(winning) == len(speedups):
+        return "Compression pays: it is faster on every matrix and token count measured."
+    if winning:
+        return f"Compression pays up to {_tokens(winning[-1])}: that far, it is faster on every matrix measured."
+    cases = [speedup for matrices in speedups.values() for speedup in matrices]
+    if wins := sum(speedup >= CLEAR_GAIN for speedup in cases):
+        return f"Compression pays in part: it is faster in {wins} of the {len(cases)} cases measured."
+    return "Compression does not pay in speed: it is faster in none of the cases measured."
+
+
+def _describe_layout(layout: str, timings: list[Timing], baseline: str) -> str:
+    speeds = "; ".join(f"{_span(it)}× at {_tokens(tokens)}" for tokens, it in _best_by_tokens(timings).items())
+    return (
+        f"{layout} takes {_span(timing.bits for timing in timings)} bits a weight. Speed against {baseline}: {speeds}."
+    )
+
+
+def _describe_energy(timings: list[Timing], controls: list[Timing]) -> str:
+    baseline = {(it.matrix, it.tokens): it.millijoules for it in controls if it.layout == CUBLAS}
+    least: dict[object, float] = {}
+    for timing in timings:
+        case = (timing.matrix, timing.tokens)
+        if timing.millijoules and (control := baseline.get(case)):
+            least[case] = min(timing.millijoules / control, least.get(case, float("inf")))
+    return f" Energy against {CUBLAS}: {_span(least.values())}×." if least else ""
+
+
+def _span(values: Iterable[float]) -> str:
+    ordered = sorted(values)
+    lowest, highest = f"{ordered[0]:.2f}", f"{ordered[-1]:.2f}"
+    return lowest if lowest == highest else f"{lowest}–{highest}"
+
+
+def _tokens(count: int) -> str:
+    return f"{count} token{'' if count == 1 else 's'}"

@@ -1,0 +1,266 @@
+"""Loading bundles with `from_pretrained`, through transformers' registry of quantizers."""
+
+import os
+import re
+from collections.abc import Iterable
+from concurrent.futures import Future
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import MergeModulelist, WeightConverter, build_glob_alternation
+from transformers.distributed.sharding_utils import DtensorShardOperation
+from transformers.integrations.accelerate import get_device
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import MetalConfig, QuantizationConfigMixin
+
+from welter import _core
+from welter.torch._budget import resident_bytes
+from welter.torch._compress import EXPERTS_IMPLEMENTATION, Options, compress, finish
+from welter.torch._deferred import defer
+from welter.torch._experts import experts_forward
+from welter.torch._files import StoredTensor
+from welter.torch._loading import METHOD, Loader, check_no_disk_offload, check_not_quantized
+from welter.torch._sharding import check_sharding, is_sharded, local_part
+from welter.torch._tensor import PackedTensor
+
+ALL_EXPERTS_FUNCTIONS.register(EXPERTS_IMPLEMENTATION, experts_forward)
+
+
+# transformers lets the caller's configuration override a checkpoint's only for a fixed list of classes. This derives
+# from the plainest of them for that reason alone, and inherits no behaviour.
+@register_quantization_config(METHOD)
+class WelterConfig(MetalConfig):
+    """Pass as `quantization_config` to `from_pretrained`. The arguments are those of `compress`.
+
+    With a bundle it sets how the weights are held. With an ordinary checkpoint it packs them as they load.
+    """
+
+    def __init__(
+        self,
+        layout: str = "auto",
+        exact: bool = False,
+        only: str | Iterable[str] | None = None,
+        *,
+        merge: bool = False,
+        host_experts: bool = False,
+        memory: int | str | None = None,
+        plan: str | os.PathLike[str] | None = None,
+        decode_ahead: bool = False,
+    ) -> None:
+        self.quant_method = METHOD
+        self.__dict__.update(asdict(Options(layout, exact, only, merge, host_experts, memory, plan, decode_ahead)))
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        check_not_quantized(config_dict.get("original"))
+        config = cls(**{name: config_dict[name] for name in asdict(Options()) if name in config_dict})
+        unused = config.update(**kwargs)
+        return (config, unused) if return_unused_kwargs else config
+
+    def get_loading_attributes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in asdict(Options())}
+
+    def to_dict(self) -> dict[str, Any]:
+        """What a saved model keeps. A budget and a plan are for one machine."""
+        options = QuantizationConfigMixin.to_dict(self)
+        return {name: value for name, value in options.items() if name not in ("memory", "plan")}
+
+
+@register_quantizer(METHOD)
+class WelterQuantizer(HfQuantizer):
+    is_trainable = True
+    is_compileable = True
+
+    def __init__(self, quantization_config: WelterConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        self.options = Options(**quantization_config.get_loading_attributes())
+        self.device_map: Any = None
+        self.dtype_is_known = True
+        self.loader: Loader | None = None
+        self.model: Any = None  # While it loads.
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
+        check_no_disk_offload(device_map)
+        self.device_map = device_map  # Called again with the final map, if this one is "auto".
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        # With no dtype in its configuration, a model gets that of its first tensors, and a bundle's are bytes.
+        self.dtype_is_known = dtype.is_floating_point
+        return dtype if self.dtype_is_known else torch.bfloat16
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
+        check_sharding(model, self.options)
+        self.model = model
+        self.loader = Loader(model, checkpoint_files or (), self.options, _first_gpu_or_cpu(self.device_map))
+        if not self.dtype_is_known:
+            stored = (tensor.dtype for tensor in self.loader.stored.values())
+            _set_placeholder_dtype(model, next((dtype for dtype in stored if dtype.is_floating_point), torch.bfloat16))
+        ignored = model._keys_to_ignore_on_load_unexpected or ()
+        model._keys_to_ignore_on_load_unexpected = {*ignored, re.escape(_core.INDEX_TENSOR_NAME)}
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        return self.loader.bytes_per_element(param_name, param) if self.loader else param.element_size()
+
+    def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
+        if self.loader is None:  # An adapter is being loaded into a finished model.
+            return weight_conversions
+        wrapped = [
+            _Converter(self, conversion) if isinstance(conversion, WeightConverter) else conversion
+            for conversion in weight_conversions
+        ]
+        return [*wrapped, _Converter(self, None)]
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        assert self.loader is not None
+        # Saving reverses these, and must meet the model's own.
+        conversions = [entry.inner if isinstance(entry, _Converter) else entry for entry in model._weight_conversions]
+        model._weight_conversions = [conversion for conversion in conversions if conversion is not None]
+        self.loader = self.model = None
+        finish(model, self.options)
+        if self.options.memory_bytes is not None and resident_bytes(model) > self.options.memory_bytes:
+            compress(model, **asdict(self.options))  # Some weights could only be estimated, and were larger.
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """Saving decodes a shard at a time, which should not happen in the GPU's memory."""
+        copies: dict[int, Tensor] = {}
+        state = model.state_dict()
+        for name, tensor in state.items():
+            if isinstance(tensor, PackedTensor) and tensor.is_cuda:
+                if tensor.data_ptr() not in copies:
+                    copies[tensor.data_ptr()] = tensor.cpu()
+                state[name] = copies[tensor.data_ptr()]
+        return state, {}
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        compress(model, layout="dense")
+        return model if dtype == model.config.dtype else torch.nn.Module.to(model, dtype)
+
+
+class _Converter(WeightConverter):
+    """Decodes a parameter's source tensors, runs the model's own conversion on them if it has one, and packs.
+
+    With no `inner` conversion, it takes every key that no other converter does.
+    """
+
+    def __init__(self, quantizer: WelterQuantizer, inner: Any) -> None:
+        if inner is None:
+            super().__init__("welter", "welter", operations=[None])
+        else:
+            sources, targets = list(inner._original_source_patterns), list(inner._original_target_patterns)
+            super().__init__(sources, targets, inner.operations)
+            self.scope_prefix, self.base_model_prefix = inner.scope_prefix, inner.base_model_prefix
+        # transformers then leaves its own view of each blob in the mapped file, where nothing reads it.
+        self.force_cpu = True
+        self.inner = inner
+        self.quantizer = _Uncopied(quantizer)
+        self.device = torch.device("cpu")
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return (source_key, "welter") if self.inner is None else super().rename_source_key(source_key)
+
+    def add_tensor(self, target_key: str, source_key: str, source_pattern: str, future: Any) -> None:
+        stored = self.quantizer.value.loader.stored.get(source_key)
+        if stored is not None and isinstance(future, Future):
+            future.cancel()
+
+        placeholder = _placeholder(self.quantizer.value.model, target_key)
+        is_stacked = any(isinstance(operation, MergeModulelist) for operation in self.operations)
+        index = len(self.collected_tensors.get(source_pattern, ())) if is_stacked else None
+
+        def read() -> Tensor | None:
+            if stored is None:
+                value = future.result() if isinstance(future, Future) else future()
+                return None if value is None else value.to(self.device)
+            if placeholder is not None and is_sharded(placeholder):
+                return _read_shard(stored, placeholder, index, self.device)
+            return stored.read(self.device, transient=self.inner is not None)
+
+        super().add_tensor(target_key, source_key, source_pattern, read)
+
+    def convert(self, layer_name: str, model: Any = None, **kwargs: Any) -> dict[str, Tensor]:
+        quantizer = self.quantizer.value
+        if self.inner is None or not self.inner.force_cpu:
+            self.device = torch.device(get_device(quantizer.device_map, layer_name))
+        if self.inner is None:
+            values = {layer_name: self.materialize_tensors()["welter"][0]}
+        else:
+            values = super().convert(layer_name, model=model, **kwargs)
+
+        for name, value in list(values.items()):
+            placeholder = _placeholder(model, name)
+            if placeholder is None:
+                continue
+            tensor = value[0] if isinstance(value, list) else value
+            if tensor.shape == (shape := local_part(placeholder).shape):
+                values[name] = quantizer.loader.convert(name, tensor, placeholder, _dtype_of(model, name, placeholder))
+                if is_sharded(placeholder):
+                    _install(model, name, values.pop(name), kwargs["loading_info"])
+                continue
+            # transformers skips this under a quantizer. It then refuses the model, or obeys `ignore_mismatched_sizes`.
+            kwargs["loading_info"].missing_keys.discard(name)
+            kwargs["loading_info"].mismatched_keys.add((name, tensor.shape, shape))
+            del values[name]
+        return values
+
+
+class _Uncopied:
+    """A reference that survives `deepcopy`: transformers copies a converter for each parameter."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Uncopied":
+        return self
+
+
+def _first_gpu_or_cpu(device_map: Any) -> Any:
+    if isinstance(device_map, str):  # "auto" and its like, which are yet to be resolved.
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    places = (place for place in (device_map or {}).values() if place != "disk")
+    return next((place for place in places if torch.device(place).type == "cuda"), "cpu")
+
+
+def _placeholder(model: Any, name: str) -> Tensor | None:
+    try:
+        return model.get_parameter_or_buffer(name)
+    except AttributeError:
+        return None
+
+
+def _read_shard(stored: StoredTensor, placeholder: Tensor, index: int | None, device: torch.device) -> Tensor | None:
+    """This rank's part, if any, of a parameter or of entry `index` of a stacked one."""
+    part = DtensorShardOperation(placeholder).shard_tensor(defer(stored), index)
+    # A slice of columns is copied, which frees the rest of its rows.
+    return None if part is None else torch.empty(part.shape, dtype=part.dtype, device=device).copy_(part)
+
+
+def _install(model: Any, name: str, parameter: Any, loading_info: Any) -> None:
+    """Sets a sharded parameter. transformers would make it contiguous first, and so unpack it."""
+    owner, _, attribute = name.rpartition(".")
+    parameter._is_hf_initialized = True
+    setattr(model.get_submodule(owner), attribute, parameter)
+    loading_info.missing_keys.discard(name)
+
+
+def _dtype_of(model: Any, name: str, placeholder: Tensor) -> torch.dtype:
+    """The placeholder's dtype, unless the model asks to keep this tensor in FP32."""
+    if plan := model._get_dtype_plan(model.config.dtype):
+        pattern, globs, _ = build_glob_alternation(list(plan))
+        if match := pattern.search(name):
+            return plan[globs[match.lastgroup]]
+    return placeholder.dtype
+
+
+def _set_placeholder_dtype(model: Any, dtype: torch.dtype) -> None:
+    model._apply(lambda tensor: tensor.to(dtype) if tensor.dtype == torch.bfloat16 else tensor)
+    for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
+        if config is not None:
+            config.dtype = dtype

@@ -1,0 +1,113 @@
+"""Tuning a real model: the native search, timing replays of the caller's step."""
+
+import json
+import os
+import statistics
+import sys
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from welter import _core
+from welter.torch import _schedules
+from welter.torch._plans import decoding_ahead, gpus_of, scratch_room, use_plan
+
+# A trial replays its step for about this long, and at least twice.
+_TRIAL_SECONDS = 0.01
+_MOST_REPLAYS = 50
+
+
+def tune(
+    model: nn.Module,
+    step: Callable[[int], object],
+    tokens: Iterable[int] = (1,),
+    *,
+    seconds: float = 240,
+    plan: str | os.PathLike[str] | None = None,
+    progress: Callable[[str], object] | None = None,
+) -> dict[str, Any]:
+    """Finds the schedules that make `step` fastest, saves the plan and uses it. Returns what `welter tune` prints.
+
+    Args:
+        model: A packed model on one GPU.
+        step: Runs the model once on that many tokens in all. It is captured in CUDA graphs and replayed many times,
+            so it must not wait for the GPU, nor run out of anything, such as room in a cache.
+        seconds: The time limit, after one eager call of `step` for each count.
+        plan: The file to add to; by default the cached plan, which later loads pick up.
+        progress: Called with lines of text, which by default go to standard error.
+    """
+    gpus = gpus_of(model)
+    if len(gpus) != 1:
+        raise _core.Error(f"tuning needs a model whose packed weights are on one GPU, and these are on {len(gpus)}")
+    index = gpus[0].index
+    before = _schedules.plan_on(index)
+    try:
+        with torch.cuda.device(index), torch.no_grad(), _Timer(model, step) as timer:
+            steps = [(count, timer.warm_up(count)) for count in tokens]
+            report = json.loads(_core.tune(steps, index, timer, plan, seconds, scratch_room(model), progress or _show))
+    finally:
+        _schedules.set_plan(index, before)
+    _schedules.set_plan(index, _core.load_plan(index, plan, _show))
+    return report
+
+
+def _show(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+class _Timer:
+    """Runs everything on a stream of its own, since the default one cannot be captured."""
+
+    def __init__(self, model: nn.Module, step: Callable[[int], object]) -> None:
+        self._model, self._step = model, step
+        self._on_stream = torch.cuda.stream(torch.cuda.Stream())
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __enter__(self) -> "_Timer":
+        torch.cuda.synchronize()
+        self._on_stream.__enter__()
+        # A candidate may be the first to call cuBLAS, which cannot start up inside a capture.
+        square = torch.ones(16, 16, dtype=torch.bfloat16, device="cuda")
+        F.linear(F.linear(square, square), square, square[0])
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._on_stream.__exit__(*error)
+        torch.cuda.synchronize()
+
+    def warm_up(self, tokens: int) -> list[_core.MatrixInfo]:
+        """Lets the step compile, and returns the matrices that it multiplies by this many tokens."""
+        if tokens < 1:
+            raise ValueError(f"token counts must be positive, not {tokens}")
+        use_plan(None)
+        with _schedules.recording() as products:
+            self._step(tokens)
+        return [_core.MatrixInfo(info) for info, count in products if count == tokens]
+
+    def __call__(self, plan: _core.Plan, tokens: int) -> float:
+        use_plan(plan)
+        # `torch.cuda.graph` would empty the allocator's cache each time. Each graph takes over the last one's memory.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(None if self._graph is None else self._graph.pool(), capture_error_mode="relaxed")
+        try:
+            with decoding_ahead(self._model):
+                self._step(tokens)
+        finally:
+            graph.capture_end()
+        self._graph = graph
+        (first,) = _replay(graph, 1)  # Slowed by the graph's upload.
+        return statistics.median_low(_replay(graph, max(2, min(int(_TRIAL_SECONDS / first), _MOST_REPLAYS))))
+
+
+def _replay(graph: torch.cuda.CUDAGraph, times: int) -> list[float]:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(times + 1)]
+    events[0].record()
+    for event in events[1:]:
+        graph.replay()
+        event.record()
+    events[-1].synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in pairwise(events)]

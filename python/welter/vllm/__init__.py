@@ -1,0 +1,16 @@
+"""The vLLM plugin, which vLLM finds by its entry point. docs/serving.md says how to use it."""
+
+import logging
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """Adds the quantization method "welter", and teaches vLLM's default loader to read bundles."""
+    try:
+        from welter.vllm import _config, _loader
+    except ImportError as error:  # vLLM calls this whatever it serves, and would not start.
+        logging.getLogger("welter").warning("this vLLM cannot load Welter's bundles, which need 0.32: %s", error)
+        return
+    _config.register()
+    _loader.register()
