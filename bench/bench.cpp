@@ -326,6 +326,8 @@ int run(const Options& options) {
     };
     if (!trials.attempt(row, run_case)) results.add(row);
   }
+  results.finish();
+  results.require_written();
   return results.failures();
 }
 

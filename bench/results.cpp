@@ -144,7 +144,12 @@ void Results::add(const Row& row) {
   if (!row.failure.empty()) ++failures_;
   if (!json_.empty()) write_json(fmt::format("{}{}\n", rows_++ == 0 ? " " : ",", one_line(row_json(row, on_gpu_))));
   if (table_ && (row.subject != Subject::candidate || !row.failure.empty())) print(row);
+  require_written();
+}
+
+void Results::require_written() const {
   if (file_.is_open() && !file_) throw Error("the results could not be written to their file");
+  if (!std::cout) throw Error("cannot write to standard output");
 }
 
 void Results::finish() {

@@ -57,6 +57,8 @@ class Results {
 
   void add(const Row& row);
   void finish();
+  /// Throws if any write so far has failed.
+  void require_written() const;
   [[nodiscard]] int failures() const { return failures_; }
 
  private:

@@ -1,5 +1,6 @@
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -109,3 +110,11 @@ def test_an_instruction_set_can_be_forced_and_an_unknown_one_is_named(monkeypatc
     monkeypatch.setenv("WELTER_PRODUCT_ISA", "mmx")
     result = bench(*arguments)
     assert result.returncode == 1 and "WELTER_PRODUCT_ISA must be one that this processor runs" in result.stdout
+
+
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_results_that_cannot_be_printed_are_an_error(form):
+    command = [NATIVE_PROGRAM, "bench", "--shape", "64x64", "--tokens", "1", "--device", "cpu", "--threads", "1", *form]
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert result.returncode == 1 and "cannot write to standard output" in result.stderr
