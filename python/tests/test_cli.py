@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 import subprocess
 import sys
 
@@ -37,6 +39,15 @@ def test_one_command_has_the_native_subcommands_too(tmp_path):
     assert missing.returncode == 1 and "absent" in missing.stderr
     assert welter_command("frobnicate").returncode == 2
     assert welter_command("generate", "bundle", "--prompt", "x", "--max-new-tokens", "0").returncode == 2
+
+
+def test_a_native_subcommand_ends_quietly_when_its_reader_has_gone():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "welter", "bench", "--shape", "64x64", "--tokens", "1", "--device", "cpu"]
+    with os.fdopen(writing, "w") as pipe:
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True, check=False)
+    assert (result.returncode, result.stderr) == (-signal.SIGPIPE, "")
 
 
 def test_generate_answers_as_transformers_does(device, generate, real_model, real_bundle):

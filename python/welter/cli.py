@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -120,4 +121,6 @@ def _with_hub_source_downloaded(arguments: list[str]) -> list[str]:
 
 
 def _run_native(arguments: list[str]) -> NoReturn:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # The program would inherit that.
+        signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execv(NATIVE_PROGRAM, ["welter", *arguments])
