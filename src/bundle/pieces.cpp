@@ -7,17 +7,6 @@
 #include "codec/dispatch.hpp"
 
 namespace welter::bundle {
-namespace {
-
-/// Decodes into `room` if there is any, or else into this thread's own memory.
-Bytes read_piece(const Source& source, const Piece& piece, MutableBytes room = {}) {
-  thread_local std::vector<std::byte> stored;
-  thread_local std::vector<std::byte> original;
-  return decode_piece(piece, source.view(piece.stored_offset, piece.stored_bytes, stored),
-                      room.empty() ? codec::scratch_of(original, piece.original_bytes) : room);
-}
-
-}  // namespace
 
 void check_stored(const Piece& piece, Bytes stored) {
   if (!piece.checksums || codec::checksum(stored) == piece.checksums->stored) return;
@@ -25,9 +14,19 @@ void check_stored(const Piece& piece, Bytes stored) {
       fmt::format("the {} bytes at offset {} fail their checksum", stored.size(), piece.stored_offset));
 }
 
-Bytes decode_piece(const Piece& piece, Bytes stored, MutableBytes room) {
+Bytes read_piece(const Source& source, const Piece& piece, MutableBytes room) {
+  thread_local std::vector<std::byte> stored_scratch;
+  thread_local std::vector<std::byte> original_scratch;
+  const bool is_raw = piece.codec == codec::Codec::raw;
+  if (is_raw && !room.empty()) {
+    source.read(piece.stored_offset, room);
+    check_stored(piece, room);
+    return room;
+  }
+  const Bytes stored = source.view(piece.stored_offset, piece.stored_bytes, stored_scratch);
   check_stored(piece, stored);
-  if (piece.codec == codec::Codec::raw) return stored;
+  if (is_raw) return stored;
+  if (room.empty()) room = codec::scratch_of(original_scratch, piece.original_bytes);
   codec::decode_chunk({piece.codec, stored}, room);
   codec::expect(!piece.checksums || codec::checksum(room) == piece.checksums->original,
                 "a chunk does not decode to the bytes that were packed");

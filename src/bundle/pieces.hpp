@@ -27,9 +27,9 @@ struct Piece {
 /// Throws `Damaged` unless `stored` has the piece's checksum.
 void check_stored(const Piece& piece, Bytes stored);
 
-/// Checks the piece before and after decoding it. The result lies in `stored` or in `room`, which has the original
-/// size.
-Bytes decode_piece(const Piece& piece, Bytes stored, MutableBytes room);
+/// Checks the piece before and after decoding it. The result is `room`, which has the original size; without one, it
+/// lasts until this thread's next call.
+Bytes read_piece(const Source& source, const Piece& piece, MutableBytes room = {});
 
 /// The part of a piece that falls in an output of `output_bytes`.
 struct Overlap {

@@ -91,7 +91,10 @@ class Batch {
     work.for_each(order.size(), [&](std::size_t at) {
       const Piece& piece = pieces[order[at]];
       const std::span room(host_ + offsets[at], host_ + offsets[at + 1]);
-      if (at >= kernel_chunks_) return decode_on_host(source, piece, room);
+      if (at >= kernel_chunks_) {
+        bundle::read_piece(source, piece, room);
+        return;
+      }
       source.read(piece.stored_offset, room);
       bundle::check_stored(piece, room);
       chunks()[at] = {codec::map_floats(room, piece.original_bytes)};
@@ -127,15 +130,6 @@ class Batch {
   [[nodiscard]] int& is_damaged() const { return *reinterpret_cast<int*>(host_); }
   [[nodiscard]] std::span<StoredChunk> chunks() const {
     return {reinterpret_cast<StoredChunk*>(host_ + kChunksOffset), kernel_chunks_};
-  }
-
-  static void decode_on_host(const bundle::Source& source, const Piece& piece, std::span<std::byte> room) {
-    if (piece.codec == codec::Codec::raw) {
-      source.read(piece.stored_offset, room);
-      return bundle::check_stored(piece, room);
-    }
-    thread_local std::vector<std::byte> scratch;
-    bundle::decode_piece(piece, source.view(piece.stored_offset, piece.stored_bytes, scratch), room);
   }
 
   void launch_kernels(const std::vector<std::size_t>& offsets, const Queue& queue) {

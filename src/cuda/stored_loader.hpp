@@ -15,6 +15,7 @@ class StoredLoader {
   virtual ~StoredLoader() = default;
 
   /// As `bundle::decode_pieces`, after the queue's earlier work. Waits for its own. One call at a time.
+  /// Chunks that the kernels decode are checked against their stored checksum only.
   virtual void load(const bundle::Source& source, std::span<const bundle::Piece> pieces, std::span<std::byte> out,
                     const Queue& queue, bundle::Work& work) = 0;
 };
