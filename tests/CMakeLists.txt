@@ -1,5 +1,4 @@
 find_package(GTest REQUIRED)
-find_package(rapidcheck REQUIRED)
 
 # One test program for each folder. Tests may include the library's private headers.
 function(welter_add_tests name)

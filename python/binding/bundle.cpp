@@ -54,14 +54,12 @@ void bind_reader(nb::module_& module) {
   nb::class_<TensorEntry>(module, "TensorEntry")
       .def_ro("name", &TensorEntry::name)
       .def_ro("file", &TensorEntry::file)
-      .def_ro("is_blob", &TensorEntry::is_blob)
       .def_prop_ro("dtype", [](const TensorEntry& entry) { return entry.type.dtype; })
       .def_prop_ro("shape", [](const TensorEntry& entry) { return entry.type.shape; });
 
   nb::class_<TensorReader>(module, "TensorReader")
       .def(nb::init<const Path&>(), "path"_a, WithoutGil())
       .def("tensors", &TensorReader::tensors)
-      .def("verify_plain_tensors", &TensorReader::verify_plain_tensors, WithoutGil())
       .def(
           "read",
           [](const TensorReader& reader, std::size_t tensor, Address out, std::size_t out_bytes, const Queue& queue) {

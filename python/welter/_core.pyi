@@ -34,14 +34,12 @@ def decode_blob(blob: int, blob_bytes: int, out: int, out_bytes: int, queue: Que
 class TensorEntry:
     name: str
     file: str
-    is_blob: bool
     dtype: str
     shape: list[int]
 
 class TensorReader:
     def __init__(self, path: _Path) -> None: ...
     def tensors(self) -> list[TensorEntry]: ...
-    def verify_plain_tensors(self) -> None: ...
     def read(self, tensor: int, out: int, out_bytes: int, queue: Queue) -> None: ...
     def read_rows(
         self, tensor: int, first_row: int, row_count: int, out: int, out_bytes: int, queue: Queue

@@ -55,7 +55,6 @@ class ByteReader {
   }
   /// A 32-bit length, then that many bytes.
   std::string_view read_text() { return text_of(take(read<std::uint32_t>())); }
-  void align(std::size_t multiple) { take((multiple - position_ % multiple) % multiple); }
 
   [[nodiscard]] std::size_t position() const { return position_; }
   [[nodiscard]] std::size_t remaining() const { return bytes_.size() - position_; }

@@ -17,7 +17,6 @@ inline constexpr int kTileColumns = kTileSteps * kStepColumns;
 inline constexpr int kLanes = 32;
 inline constexpr int kStrips = 4;
 inline constexpr int kTileThreads = kStrips * kLanes;
-inline constexpr int kStepWeights = kTileRows * kStepColumns;
 
 /// In a step a thread holds eight *quads*: four weights of one row, one byte of each in a word.
 inline constexpr int kStepQuads = 8;

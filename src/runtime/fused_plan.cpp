@@ -111,7 +111,7 @@ std::optional<std::string_view> objection_to(const MatrixInfo& matrix, const Sch
 }
 
 FusedPlan plan_fused(const MatrixInfo& matrix, std::int64_t tokens, int groups, const Schedule& schedule) {
-  FusedPlan plan{{}, plan_shared(matrix, schedule), block_threads(schedule)};
+  FusedPlan plan{{}, plan_shared(matrix, schedule)};
   Partition& partition = plan.partition;
   partition.teams = schedule.tile_rows / kTileRows;
   partition.split = std::max(schedule.split, 1);

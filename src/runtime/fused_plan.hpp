@@ -16,7 +16,6 @@ bool pipeline_applies(Layout resident, Pipeline pipeline);
 struct FusedPlan {
   cuda::Partition partition;
   cuda::SharedPlan shared;
-  int threads = 0;
   std::size_t partial_sum_bytes = 0;
   std::size_t flag_bytes = 0;
 
