@@ -45,6 +45,15 @@ def cached_repository(tmp_path, monkeypatch):
     return add
 
 
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """The folders of a model with a tied head, and of its bundle."""
+    from support import save_and_pack, small_model
+
+    torch.manual_seed(0)  # This runs before `seeded`.
+    return save_and_pack(small_model(tie_word_embeddings=True, num_hidden_layers=2), tmp_path_factory.mktemp("llama"))
+
+
 @pytest.fixture(scope="session")
 def real_model():
     """The folder that WELTER_TEST_MODEL names, or else SmolLM2 from the Hub."""

@@ -1,5 +1,7 @@
 """Small models and comparisons that several test files use."""
 
+import json
+
 import torch
 import transformers
 from torch import nn
@@ -98,3 +100,15 @@ def assert_near(actual, expected, tolerance=0.02):
     """Within a few BF16 roundings, relative to the outputs' size."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     assert (actual.float().cpu() - expected.float().cpu()).norm() <= tolerance * expected.float().cpu().norm()
+
+
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def flip_bit(file, share=0.5):
+    """Damages the byte that lies this far into `file`."""
+    data = bytearray(file.read_bytes())
+    data[int(len(data) * share)] ^= 1
+    file.write_bytes(data)

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import welter
-from support import activations, assert_same_bits
+from support import activations, assert_same_bits, flip_bit
 from welter.torch._deferred import defer
 from welter.torch._files import stored_tensors
 
@@ -40,9 +40,7 @@ def test_any_view_of_a_deferred_tensor_copies_like_the_tensor(device, stored, mo
 
 def test_a_deferred_tensor_reads_only_the_rows_that_are_copied(device, stored):
     tensor, file = stored
-    damaged = bytearray(file.read_bytes())
-    damaged[len(damaged) * 3 // 4] ^= 1
-    file.write_bytes(damaged)
+    flip_bit(file, 0.75)
     deferred = defer(stored_tensors([file])["weight"])
     torch.empty_like(tensor, device="meta").copy_(deferred)
     half = torch.empty_like(tensor[:3], device=device)

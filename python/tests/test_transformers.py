@@ -1,5 +1,4 @@
 import gc
-import json
 import logging
 import shutil
 import weakref
@@ -17,6 +16,8 @@ from support import (
     assert_same_bits,
     assert_same_weights,
     auto_class,
+    edit_config,
+    flip_bit,
     logits_of,
     packed_names,
     random_tokens,
@@ -27,17 +28,6 @@ from welter.torch._files import StoredTensor
 
 load = AutoModelForCausalLM.from_pretrained
 EXACT = {"quantization_config": wt.WelterConfig(exact=True)}
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    """The folders of a model with a tied head, and of its bundle."""
-    return save_and_pack(small_model(tie_word_embeddings=True, num_hidden_layers=2), tmp_path_factory.mktemp("llama"))
-
-
-def edit_config(folder, **changes):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -169,9 +159,7 @@ def test_a_bundle_loads_by_its_name_on_the_hub(llama, cached_repository):
 
 def test_a_corrupt_download_does_not_load(device, llama, tmp_path):
     file = shutil.copytree(llama[1], tmp_path / "bundle") / "model.safetensors"
-    damaged = bytearray(file.read_bytes())
-    damaged[len(damaged) // 2] ^= 1
-    file.write_bytes(damaged)
+    flip_bit(file)
     with pytest.raises(welter.Error, match=r"model\.safetensors"):
         load(file.parent, device_map=device)
 

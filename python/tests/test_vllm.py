@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import importlib.metadata
-import json
 import os
 import shutil
 import signal
@@ -20,7 +19,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import welter
 import welter.torch as wt
-from support import ARCHITECTURES, assert_near, assert_same_bits, logits_of, random_tokens, save_and_pack, small_model
+from support import (
+    ARCHITECTURES,
+    assert_near,
+    assert_same_bits,
+    edit_config,
+    flip_bit,
+    logits_of,
+    random_tokens,
+    save_and_pack,
+    small_model,
+)
 
 vllm = pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
 
@@ -100,13 +109,6 @@ def centred_logits(llm, **options):
 def assert_same_logits(llm, reference, **options):
     expected = logits_of(reference, TOKENS)[0].float()
     assert_near(centred_logits(llm, **options), expected - expected.mean(1, keepdim=True))
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    """The folders of a model with a tied head, and of its bundle."""
-    torch.manual_seed(0)
-    return save_and_pack(small_model(tie_word_embeddings=True, num_hidden_layers=2), tmp_path_factory.mktemp("llama"))
 
 
 def test_a_server_completes_from_a_real_bundle(real_model, real_bundle, tmp_path):
@@ -395,12 +397,9 @@ def test_bad_bundles_are_refused(fault, message, llama, tmp_path):
         del tensors[fault]
         safetensors.torch.save_file(tensors, folder / "model.safetensors")
     if fault == "fp8":
-        config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
-        (folder / "config.json").write_text(json.dumps(config))
+        edit_config(folder, quantization_config={"quant_method": "fp8"})
     welter.pack(folder, bundle)
     if fault == "damaged":
-        damaged = bytearray((bundle / "model.safetensors").read_bytes())
-        damaged[len(damaged) // 2] ^= 1
-        (bundle / "model.safetensors").write_bytes(damaged)
+        flip_bit(bundle / "model.safetensors")
     with pytest.raises((ValueError, welter.Error), match=message), engine(bundle):
         pass

@@ -8,12 +8,7 @@
 namespace welter::testing {
 namespace {
 
-constexpr std::array kLayouts = {Layout::dense, Layout::palette, Layout::huffman, Layout::block};
 constexpr Bf16 kOne = 0x3f80;
-
-PackedMatrix pack(const HostMatrix& matrix, Layout layout) {
-  return {{matrix.values.data(), matrix.out_features, matrix.in_features}, layout, LayoutPolicy::forced, {}};
-}
 
 /// A patchwork with a band that is sure to be verbatim, and every weight below 2, so that no sum overflows.
 HostMatrix finite_patchwork(std::int64_t out_features, std::int64_t in_features, std::uint64_t seed) {
@@ -58,7 +53,7 @@ TEST_P(CpuKernel, VectorsAndTheTileDecoderBothReturnEveryBit) {
     std::vector<std::int64_t> rows(matrix.out_features);
     std::iota(rows.begin(), rows.end(), 0);
     for (const Layout layout : kLayouts) {
-      const PackedMatrix packed = pack(matrix, layout);
+      const PackedMatrix packed = matrix.pack(layout, {});
       const layout::Sections sections = layout::sections_of(packed.view());
       std::vector<Bf16> decoded(matrix.values.size());
       kernel_.decode({&sections, 0, sections.geometry.row_tiles()}, decoded.data());
@@ -78,7 +73,7 @@ TEST_P(CpuKernel, IdentityColumnsReturnEveryWeightOfCodedPatchedAndVerbatimStrip
   for (const std::uint64_t seed : {1, 2}) {
     const HostMatrix matrix = finite_patchwork(kRows, kColumns, seed);
     for (const Layout layout : kLayouts) {
-      const PackedMatrix packed = pack(matrix, layout);
+      const PackedMatrix packed = matrix.pack(layout, {});
       if (layout != Layout::dense) {
         ASSERT_EQ(packed.info().patches > 0, layout != Layout::block);
         ASSERT_GT(packed.info().verbatim_tiles, 0);
@@ -102,7 +97,7 @@ TEST_P(CpuKernel, RaggedShapesAndEveryGroupOfTokensAgreeWithFloat64) {
       expected[index] = expected_output(matrix, index % rows, &x[index / rows * columns], 0, false);
     }
     for (const Layout layout : kLayouts) {
-      EXPECT_TRUE(agrees(product_of(pack(matrix, layout), x, kernel_), expected))
+      EXPECT_TRUE(agrees(product_of(matrix.pack(layout, {}), x, kernel_), expected))
           << layout_name(layout) << ", " << rows << "x" << columns;
     }
   }
@@ -122,10 +117,10 @@ TEST_P(CpuKernel, BitsDependNeitherOnKernelLayoutThreadsNorOtherTokens) {
       for (std::size_t token = 0; token < x.size(); token += kColumns)
         x[token + kColumns / 2 + column] = x[token + column];
     }
-    const std::vector<Bf16> first = product_of(pack(matrix, Layout::dense), x, cpu::supported_kernels().back());
+    const std::vector<Bf16> first = product_of(matrix.pack(Layout::dense, {}), x, cpu::supported_kernels().back());
     ASSERT_GT(std::ranges::count_if(first, [](Bf16 output) { return to_float(output) != 0; }), kRows) << kind;
     for (const Layout layout : kLayouts) {
-      const PackedMatrix packed = pack(matrix, layout);
+      const PackedMatrix packed = matrix.pack(layout, {});
       EXPECT_EQ(product_of(packed, x, kernel_, 3), first) << kind << ", " << layout_name(layout);
       EXPECT_EQ(product_of(packed, std::span(x).first(kColumns), kernel_),
                 std::vector(first.begin(), first.begin() + kRows));
@@ -139,7 +134,7 @@ TEST_P(CpuKernel, NanStaysInItsOwnRowAndToken) {
   matrix.values[70 + 69] = 0x7fc1;
   x[70] = 0x7fc1;
   for (const Layout layout : kLayouts) {
-    const std::vector<Bf16> y = product_of(pack(matrix, layout), x, kernel_);
+    const std::vector<Bf16> y = product_of(matrix.pack(layout, {}), x, kernel_);
     for (int index = 0; index < 8; ++index)
       EXPECT_EQ(std::isnan(to_float(y[index])), index == 1 || index >= 4) << index;
   }
