@@ -11,14 +11,13 @@
 namespace welter::bench {
 namespace {
 
-constexpr std::int64_t kLongestSide = std::int64_t{1} << 24;
 constexpr std::int64_t kMostWeights = std::int64_t{1} << 32;
 
 /// Zero for anything but a whole number in range.
 std::int64_t parse_side(std::string_view text) {
   std::int64_t side = 0;
   const char* end = std::from_chars(text.data(), text.data() + text.size(), side).ptr;
-  return end == text.data() + text.size() && side > 0 && side <= kLongestSide ? side : 0;
+  return end == text.data() + text.size() && side > 0 && side <= kMaxFeatures ? side : 0;
 }
 
 }  // namespace
@@ -33,7 +32,7 @@ std::vector<Shape> parse_shapes(std::string_view text) {
                           : Shape{parse_side(text.substr(0, cross)), parse_side(text.substr(cross + 1))};
   if (shape.weights() == 0 || shape.weights() > kMostWeights) {
     throw Error(fmt::format("{:?} is not large, small, odd or NxK (sides from 1 to {}, at most {} weights)", text,
-                            kLongestSide, kMostWeights));
+                            kMaxFeatures, kMostWeights));
   }
   return {shape};
 }

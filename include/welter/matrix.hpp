@@ -66,7 +66,10 @@ enum class LayoutPolicy {
   dense_unless_gain  ///< Use `dense` for a matrix that is not `worth_packing`.
 };
 
-/// Packs `weights`, each of whose sides is from 1 to 2²⁴. Calls `allocate` once, for the result. Waits for the queue.
+inline constexpr std::int32_t kMaxFeatures = 1 << 24;
+
+/// Packs `weights`, each of whose sides is from 1 to `kMaxFeatures`. Calls `allocate` once, for the result. Waits for
+/// the queue.
 PackedView encode(const DenseView& weights, Layout layout, LayoutPolicy policy, const Allocator& allocate,
                   const Queue& queue);
 

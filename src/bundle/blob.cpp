@@ -20,10 +20,6 @@ constexpr std::size_t kChunkEntryBytes = 20;
 constexpr int kCodecShift = 24;
 enum Kind : std::uint8_t { kData, kDuplicate };
 
-std::uint32_t original_chunk_bytes(std::uint64_t tensor_bytes, std::uint64_t chunk) {
-  return std::min<std::uint64_t>(kChunkBytes, tensor_bytes - chunk * kChunkBytes);
-}
-
 /// The size of a type that was read from storage.
 std::uint64_t declared_bytes(const TensorType& type) {
   try {
@@ -60,6 +56,10 @@ BlobHeader read_fields(codec::ByteReader& in) {
 }
 
 }  // namespace
+
+std::uint32_t original_chunk_bytes(std::uint64_t original_bytes, std::uint64_t chunk) {
+  return std::min<std::uint64_t>(kChunkBytes, original_bytes - chunk * kChunkBytes);
+}
 
 std::uint64_t chunk_count(std::uint64_t original_bytes) { return ceil_div<std::uint64_t>(original_bytes, kChunkBytes); }
 

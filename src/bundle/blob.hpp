@@ -21,6 +21,7 @@ struct BlobHeader {
   std::vector<ChunkEntry> chunks{};  ///< None for a duplicate.
 };
 
+std::uint32_t original_chunk_bytes(std::uint64_t original_bytes, std::uint64_t chunk);
 std::uint64_t chunk_count(std::uint64_t original_bytes);
 
 /// Known before any chunk is coded.

@@ -23,8 +23,8 @@ struct Task {
 Bytes encode(const Source& source, const Part& part, std::uint64_t chunk, const TensorType& type, ChunkEntry& entry) {
   thread_local std::vector<std::byte> scratch;
   const std::uint64_t start = chunk * codec::kChunkBytes;
-  const Bytes original = source.view(part.source_offset + start,
-                                     std::min<std::uint64_t>(codec::kChunkBytes, part.original_bytes - start), scratch);
+  const Bytes original =
+      source.view(part.source_offset + start, original_chunk_bytes(part.original_bytes, chunk), scratch);
   const std::uint64_t original_checksum = codec::checksum(original);
   const codec::Chunk coded = codec::encode_chunk(original, dtype_named(type.dtype).float_bytes);
   const std::uint64_t stored_checksum =

@@ -34,7 +34,7 @@ bool have_same_bytes(const Source& source, const Part& left, const Part& right, 
     thread_local std::array<std::vector<std::byte>, 2> scratch;
     if (!same) return;
     const std::uint64_t at = chunk * codec::kChunkBytes;
-    const std::uint64_t step = std::min<std::uint64_t>(codec::kChunkBytes, left.original_bytes - at);
+    const std::uint64_t step = original_chunk_bytes(left.original_bytes, chunk);
     if (codec::text_of(source.view(left.source_offset + at, step, scratch[0])) !=
         codec::text_of(source.view(right.source_offset + at, step, scratch[1]))) {
       same = false;

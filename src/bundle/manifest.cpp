@@ -69,6 +69,20 @@ std::uint64_t total_original_bytes(const Manifest& manifest) {
   return total;
 }
 
+Report report_of(const Manifest& manifest, std::uint64_t manifest_bytes, const Work& work) {
+  Report report;
+  report.stored_bytes = manifest_bytes;
+  for (const Entry& entry : manifest) {
+    if (entry.storage == Storage::folder) continue;
+    report.files.push_back(entry.report());
+    report.original_bytes += entry.original_bytes;
+    report.stored_bytes += entry.stored_bytes;
+  }
+  report.warnings = work.warnings();
+  report.seconds = work.seconds();
+  return report;
+}
+
 std::uint64_t write_manifest(const Manifest& manifest, const Sink& sink) {
   std::vector<std::byte> payload;
   codec::ByteWriter out(payload);
@@ -113,7 +127,7 @@ std::uint64_t copy_file(const Source& source, const Sink& sink, Work& work) {
   work.for_each(checksums.size(), [&](std::size_t chunk) {
     thread_local std::vector<std::byte> scratch;
     const std::uint64_t at = chunk * codec::kChunkBytes;
-    const Bytes bytes = source.view(at, std::min<std::uint64_t>(codec::kChunkBytes, source.size() - at), scratch);
+    const Bytes bytes = source.view(at, original_chunk_bytes(source.size(), chunk), scratch);
     checksums[chunk] = codec::checksum(bytes);
     sink(at, bytes);
     work.advance(bytes.size());

@@ -33,6 +33,9 @@ using Manifest = std::vector<Entry>;
 
 std::uint64_t total_original_bytes(const Manifest& manifest);
 
+/// The files, their totals with the manifest's own bytes, and the work's warnings and time so far.
+Report report_of(const Manifest& manifest, std::uint64_t manifest_bytes, const Work& work);
+
 /// Returns the bytes written.
 std::uint64_t write_manifest(const Manifest& manifest, const Sink& sink);
 

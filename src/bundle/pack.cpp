@@ -63,18 +63,14 @@ class Packer {
         if (is_config(entry) == wants_configs) add(entry);
       }
     }
-    Report report;
+    std::uint64_t manifest_bytes = 0;
     if (is_folder_) {
       add_file({std::string(kManifestName)},
-               [&](const Sink& sink) { report.stored_bytes = write_manifest(entries_, sink); });
+               [&](const Sink& sink) { manifest_bytes = write_manifest(entries_, sink); });
     }
     work_.advance(0);
     if (staging_ != nullptr) staging_->publish();
-    for (const Entry& entry : entries_) {
-      if (entry.storage != Storage::folder) report.files.push_back(entry.report());
-    }
-    work_.complete(report);
-    return report;
+    return report_of(entries_, manifest_bytes, work_);
   }
 
  private:

@@ -69,14 +69,6 @@ void StoredBundle::warn_of_strays(Work& work) const {
   }
 }
 
-Report StoredBundle::report(Work& work) const {
-  Report report;
-  report.stored_bytes = manifest_bytes_;
-  for (const Entry& entry : entries_) {
-    if (entry.storage != Storage::folder) report.files.push_back(entry.report());
-  }
-  work.complete(report);
-  return report;
-}
+Report StoredBundle::report(const Work& work) const { return report_of(entries_, manifest_bytes_, work); }
 
 }  // namespace welter::bundle

@@ -23,7 +23,7 @@ class StoredBundle {
   void require_complete() const;
   /// Warns of files that were added to the folder after packing.
   void warn_of_strays(Work& work) const;
-  [[nodiscard]] Report report(Work& work) const;
+  [[nodiscard]] Report report(const Work& work) const;
 
  private:
   fs::path path_;

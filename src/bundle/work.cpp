@@ -49,13 +49,8 @@ void Work::warn(const std::string& message) {
   if (job_.warn) job_.warn(message);
 }
 
-void Work::complete(Report& report) {
-  for (const FileReport& file : report.files) {
-    report.original_bytes += file.original_bytes;
-    report.stored_bytes += file.stored_bytes;
-  }
-  report.warnings = warnings_;
-  report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+double Work::seconds() const {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
 }
 
 bool Turns::take(std::size_t index, const std::function<void()>& step) {

@@ -26,8 +26,9 @@ class Work {
   void advance(std::uint64_t bytes);
   void warn(const std::string& message);
 
-  /// Fills in a report's warnings and time, and adds its files to its totals.
-  void complete(Report& report);
+  [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
+  /// Since this object was made.
+  [[nodiscard]] double seconds() const;
 
  private:
   Job job_;

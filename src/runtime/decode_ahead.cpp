@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "common/host_device.hpp"
 #include "welter/error.hpp"
 
 #ifdef WELTER_HAS_CUDA
@@ -105,7 +106,7 @@ std::size_t DecodeAhead::slot_bytes(std::span<const Item> order) {
   for (const auto& [matrix, choice] : order) {
     largest = std::max(largest, scratch_bytes(matrix.info, choice.schedule.pipeline));
   }
-  return kSlots * ((largest + kSlotAlignment - 1) / kSlotAlignment * kSlotAlignment);
+  return kSlots * round_up(largest, kSlotAlignment);
 }
 
 DecodeAhead::DecodeAhead(std::vector<Item> order, std::span<std::byte> slots, const Queue& queue, void* side_stream) {

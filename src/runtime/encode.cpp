@@ -13,7 +13,6 @@ namespace {
 
 using namespace layout;
 
-constexpr std::int64_t kMaxFeatures = 1 << 24;
 constexpr double kLeastGain = 0.03;
 
 template <class T>

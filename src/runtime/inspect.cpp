@@ -24,7 +24,6 @@ using Json = nlohmann::ordered_json;
 /// A larger tensor is looked at a slab of rows at a time, and its figures summed.
 constexpr std::uint64_t kSlabBytes = std::uint64_t{1} << 27;
 constexpr std::uint64_t kSlabRowMultiple = 256;
-constexpr std::uint64_t kLongestSide = 1 << 24;
 
 /// Every layout but `dense`, the default first.
 constexpr std::array kPackedLayouts = {Layout::palette, Layout::huffman};
@@ -59,7 +58,7 @@ class ExponentHistogram {
 class LayoutSurvey {
  public:
   static bool applies_to(const TensorType& type) {
-    return type.dtype == "BF16" && type.shape.size() >= 2 && type.shape.back() <= kLongestSide;
+    return type.dtype == "BF16" && type.shape.size() >= 2 && type.shape.back() <= kMaxFeatures;
   }
 
   void add(const DenseView& rows, int threads) {
@@ -105,7 +104,9 @@ void survey_values(const TensorFile& file, const HeaderTensor& tensor, bundle::W
   const bool is_matrix = LayoutSurvey::applies_to(tensor.type);
   const std::uint64_t row_bytes = is_matrix ? tensor.type.shape.back() * sizeof(Bf16) : dtype.float_bytes;
   std::uint64_t slab_rows = kSlabBytes / row_bytes;
-  if (slab_rows > kSlabRowMultiple) slab_rows = std::min(slab_rows - slab_rows % kSlabRowMultiple, kLongestSide);
+  if (slab_rows > kSlabRowMultiple) {
+    slab_rows = std::min<std::uint64_t>(slab_rows - slab_rows % kSlabRowMultiple, kMaxFeatures);
+  }
 
   ExponentHistogram exponents(dtype);
   LayoutSurvey layouts;
@@ -179,9 +180,7 @@ Report inspect_model(const std::filesystem::path& path, const Job& job, Json& te
     bundle::InputFile file(bundle::is_folder(path) ? path / name : path);
     add_tensors(TensorFile::of_unpacked(name, std::move(file)), index, work, tensors);
   }
-  Report second;
-  work.complete(second);
-  report.seconds += second.seconds;
+  report.seconds += work.seconds();
   return report;
 }
 

@@ -24,7 +24,6 @@ constexpr std::uint64_t kMostPlanBytes = 4 << 20;
 constexpr int kMostDepth = 8;
 constexpr std::size_t kMostFields = 32;
 constexpr std::int32_t kMostCount = 1 << 30;
-constexpr std::int32_t kMostFeatures = 1 << 24;
 
 constexpr std::pair<const char*, std::int32_t Schedule::*> kCounts[] = {
     {"tile_rows", &Schedule::tile_rows}, {"tile_tokens", &Schedule::tile_tokens},
@@ -137,8 +136,8 @@ Plan plan_of(const Json& json) {
     const std::int32_t tokens = bucket.count("tokens", 1, kMostCount);
     if (!std::has_single_bit<std::uint32_t>(tokens)) bucket.fail("tokens", "must be a power of two");
     for (Fields& entry : bucket.list("matrices")) {
-      const PlanKey key{tokens, entry.parsed("layout", parse_layout), entry.count("out_features", 1, kMostFeatures),
-                        entry.count("in_features", 1, kMostFeatures)};
+      const PlanKey key{tokens, entry.parsed("layout", parse_layout), entry.count("out_features", 1, kMaxFeatures),
+                        entry.count("in_features", 1, kMaxFeatures)};
       if (!plan.choices.emplace(key, read_choice(entry, key)).second) {
         throw Error(fmt::format("{} repeats the tokens, layout and shape of an earlier entry", entry.place()));
       }
