@@ -11,9 +11,6 @@
 
 namespace welter {
 
-/// The most that tuning lets slots and other scratch take together. A kernel's workspace adds up to 32 MiB.
-inline constexpr std::size_t kMostScratchBytes = std::size_t{480} << 20;
-
 /// One pass through a model. Two slots take turns: one is read while the other is filled.
 ///
 /// It never allocates device memory or synchronises. A CUDA graph can capture it, from construction to destruction.

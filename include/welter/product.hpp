@@ -72,6 +72,10 @@ struct Schedule {
 /// One short line, for logs and tables.
 std::string describe(const Schedule& schedule, Layout layout);
 
+/// The most scratch that the built-in rule takes, and that tuning lets slots and other scratch take together. A
+/// kernel's workspace adds up to 32 MiB.
+inline constexpr std::size_t kMostScratchBytes = std::size_t{480} << 20;
+
 /// The built-in rule: a good schedule without tuning. A pure function of its arguments, with `pdl` off.
 Schedule default_schedule(const MatrixInfo& matrix, std::int64_t tokens, Device device);
 

@@ -1,6 +1,7 @@
 // welter.h: checks what C's types cannot, calls the C++ API, and turns exceptions into statuses.
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 

@@ -1,7 +1,6 @@
 // The schedule of a product, for callers that do not choose one.
 #pragma once
 
-#include <algorithm>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -29,22 +28,13 @@ class Schedules {
     const bool has_plan = plan_ && device_.is_cuda() && tokens > 0;
     const auto planned = has_plan ? plan_->find(matrix_, tokens, gpu_properties(device_)) : std::nullopt;
     const bool is_ahead = planned && planned->decode_multiprocessors != 0;
-    Schedule alone = planned && !is_ahead ? planned->schedule : by_rule(tokens);
+    Schedule alone = planned && !is_ahead ? planned->schedule : default_schedule(matrix_, tokens, device_);
     alone.pdl = alone.pipeline == Pipeline::direct;  // Loading has waited, so nothing still writes the weights.
     return remembered_[tokens] = {alone, is_ahead ? planned : std::nullopt};
   }
 
  private:
   static constexpr std::size_t kMostRemembered = 1024;
-
-  Schedule by_rule(std::int64_t tokens) const {
-    const Schedule usual = default_schedule(matrix_, tokens, device_);
-    if (scratch_bytes(matrix_, usual.pipeline) <= kMostScratchBytes) return usual;
-    // For an output head the memory matters more than the last of the speed.
-    const std::vector<Schedule> candidates = candidate_schedules(matrix_, tokens, device_);
-    const auto direct = std::ranges::find(candidates, Pipeline::direct, &Schedule::pipeline);
-    return direct == candidates.end() ? usual : *direct;
-  }
 
   MatrixInfo matrix_;
   Device device_;

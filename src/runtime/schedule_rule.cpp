@@ -17,13 +17,17 @@ using namespace layout;
 constexpr std::int64_t kMostMmaTokens = 128;
 
 /// The Hopper kernel decodes again for every 256 tokens, and past this `huffman`'s look-ups cost more than transcoding
-/// once. That takes half a byte of scratch a weight, and at most 256 MiB are taken unasked.
+/// once.
 constexpr std::int64_t kMostHuffmanTokens = 1024;
-constexpr std::int64_t kMostScratchWeights = 512 << 20;
 
 constexpr std::size_t kBestCandidates = 12;
 
 Kernel native_kernel(const GpuProperties& gpu) { return gpu.compute_capability == 90 ? Kernel::wgmma : Kernel::mma; }
+
+Pipeline fastest_pipeline(Layout layout, std::int64_t tokens, Kernel kernel) {
+  if (kernel == Kernel::mma && tokens > kMostMmaTokens) return Pipeline::full_decode;
+  return layout == Layout::huffman && tokens > kMostHuffmanTokens ? Pipeline::palette_transcode : Pipeline::direct;
+}
 
 struct Problem {
   const MatrixInfo& matrix;
@@ -103,10 +107,10 @@ std::vector<Schedule> ranked_schedules(const Problem& problem, Pipeline pipeline
 }  // namespace
 
 Schedule best_schedule(const MatrixInfo& matrix, std::int64_t tokens, const GpuProperties& gpu) {
-  if (native_kernel(gpu) == Kernel::mma && tokens > kMostMmaTokens) return {.pipeline = Pipeline::full_decode};
-  const bool decodes_once = matrix.layout == Layout::huffman && tokens > kMostHuffmanTokens &&
-                            matrix.out_features * matrix.in_features <= kMostScratchWeights;
-  const Pipeline pipeline = decodes_once ? Pipeline::palette_transcode : Pipeline::direct;
+  Pipeline pipeline = fastest_pipeline(matrix.layout, tokens, native_kernel(gpu));
+  // In practice only an output head is this large, and there the memory matters more than the last of the speed.
+  if (scratch_bytes(matrix, pipeline) > kMostScratchBytes) pipeline = Pipeline::direct;
+  if (pipeline == Pipeline::full_decode) return {.pipeline = pipeline};
   return ranked_schedules({matrix, std::max<std::int64_t>(tokens, 1), gpu}, pipeline, native_kernel(gpu)).at(0);
 }
 

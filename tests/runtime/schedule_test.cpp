@@ -72,6 +72,21 @@ TEST(ScheduleRule, TranscodesHuffmanOnceForALongPromptUnlessTheScratchIsHuge) {
   EXPECT_EQ(pipeline(Layout::palette, 28672, 2048), Pipeline::direct);
 }
 
+TEST(ScheduleRule, KeepsScratchWithinItsLimitOnEveryGpu) {
+  for (const GpuProperties& gpu : {h100(), a100(), rtx5090()}) {
+    for (const Layout layout : {Layout::palette, Layout::huffman}) {
+      for (const int out_features : {61440, 61441, 128256, 262144}) {
+        const MatrixInfo info = matrix(layout, out_features, 4096, 944);
+        for (const int tokens : {129, 8192}) {
+          const Schedule schedule = best_schedule(info, tokens, gpu);
+          EXPECT_LE(scratch_bytes(info, schedule.pipeline), kMostScratchBytes) << gpu.name << out_features;
+        }
+      }
+    }
+  }
+  EXPECT_EQ(best_schedule(matrix(Layout::palette, 61440, 4096, 944), 129, a100()).pipeline, Pipeline::full_decode);
+}
+
 TEST(EvenSplit, GivesEachTileToOneBlockAndNoBlockTwoMoreThanAnother) {
   std::mt19937 random(2);
   const auto up_to = [&](int most) { return static_cast<int>(1 + random() % most); };

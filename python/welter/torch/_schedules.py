@@ -8,10 +8,6 @@ from collections.abc import Iterator
 from welter import _core
 from welter.torch._native import Info, matrix_info
 
-# `full-decode` needs the whole matrix in BF16 for a moment. Past this size, which in practice only an output head
-# reaches, the memory matters more than the last of the speed.
-_MAX_DECODED_BYTES = _core.MOST_SCRATCH_BYTES
-
 _plans: dict[int, _core.Plan] = {}
 _recordings: list[list[tuple[Info, int]]] = []
 
@@ -52,11 +48,7 @@ def choose(info: Info, tokens: int, cuda_index: int) -> _core.Schedule:
     planned = plan_on(cuda_index).find(matrix, tokens, cuda_index) if cuda_index >= 0 else None
     if planned is not None and not planned.decode_multiprocessors:
         return _with_pdl(planned.schedule)
-    schedule = _core.default_schedule(matrix, tokens, cuda_index)
-    too_large = 2 * matrix.out_features * matrix.in_features > _MAX_DECODED_BYTES
-    if schedule.pipeline == _core.Pipeline.full_decode and too_large:
-        schedule = next(iter(direct_schedules(info, tokens, cuda_index)), schedule)
-    return _with_pdl(schedule)
+    return _with_pdl(_core.default_schedule(matrix, tokens, cuda_index))
 
 
 def direct_schedules(info: Info, tokens: int, cuda_index: int) -> list[_core.Schedule]:
