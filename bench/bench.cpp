@@ -158,10 +158,7 @@ class CaseRun {
 
   /// Shared by all our trials. Growing moves it, so launches look it up afresh, and it grows only between graphs.
   std::span<std::byte> workspace(std::size_t bytes) {
-    if (bytes > workspace_.size()) {
-      workspace_ = Buffer();
-      workspace_ = Buffer(bytes, options_.device);
-    }
+    make_room(workspace_, bytes, options_.device);
     return workspace_.span().first(bytes);
   }
 

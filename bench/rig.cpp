@@ -12,4 +12,8 @@ std::unique_ptr<Rig> make_rig(Device device, int threads) {
 #endif
 }
 
+void make_room(Buffer& buffer, std::size_t bytes, Device device) {
+  if (buffer.size() < bytes) buffer = Buffer(bytes, device);
+}
+
 }  // namespace welter::bench

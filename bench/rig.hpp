@@ -54,4 +54,7 @@ std::unique_ptr<Rig> make_gpu_rig(Device device);
 /// Throws if there is no such device.
 std::unique_ptr<Rig> make_rig(Device device, int threads);
 
+/// Replaces a buffer that is too small. If that fails it stays as it was, since earlier trials still launch into it.
+void make_room(Buffer& buffer, std::size_t bytes, Device device);
+
 }  // namespace welter::bench

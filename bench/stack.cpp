@@ -14,12 +14,6 @@ namespace {
 constexpr double kTrialMicroseconds = 10'000;
 constexpr int kMostReplays = 50;
 
-void make_room(Buffer& buffer, std::size_t bytes, Device device) {
-  if (buffer.size() >= bytes) return;
-  buffer = {};
-  buffer = Buffer(bytes, device);
-}
-
 DenseView view_of(const Buffer& weights, const Projection& projection) {
   return {weights.as<Bf16>(), projection.out_features, projection.in_features};
 }

@@ -100,6 +100,14 @@ TEST_P(Bench, ThrowInsideACaptureFailsItsOwnRowAlone) {
   EXPECT_EQ(results_->failures(), 1);
 }
 
+TEST_P(Bench, WorkspaceThatCannotGrowStaysAsItWas) {
+  make_room(workspace_, 1000, queue.device);
+  const std::byte* before = workspace_.data();
+  EXPECT_THROW(make_room(workspace_, 2000, Device::cuda(gpu_count())), Error);
+  EXPECT_EQ(workspace_.data(), before);
+  EXPECT_EQ(workspace_.size(), 1000);
+}
+
 TEST(CublasControl, PadsTokensOnlyWhereThatCanBeFaster) {
   EXPECT_THAT(paddings(1), ElementsAre(1, 8, 16, 32, 64));
   EXPECT_THAT(paddings(33), ElementsAre(33, 40, 64));
