@@ -24,9 +24,14 @@ def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-@pytest.mark.parametrize("arguments", ["", "pack one", "pack a b c", "verify a --threads 0", "inspect a --wrong"])
+@pytest.mark.parametrize("arguments", ["", "pack one", "pack a b c", "verify a --threads -1", "inspect a --wrong"])
 def test_wrong_usage_gives_status_2(arguments):
     assert welter(*arguments.split(), status=2).stderr
+
+
+def test_zero_threads_means_the_default(source, tmp_path):
+    welter("pack", source, tmp_path / "bundle", "--threads", 0)
+    welter("verify", tmp_path / "bundle", "--against", source, "--threads", 0)
 
 
 def test_failures_give_status_1_with_the_cause_and_overwrite_nothing(source, tmp_path):
