@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <map>
 #include <tuple>
 
@@ -83,30 +82,8 @@ std::vector<Projection> projections_of(std::span<const TensorEntry> tensors, boo
   return projections;
 }
 
-Buffer read_projection(const TensorReader& reader, const Projection& projection, const Queue& queue) {
-  const std::size_t row_bytes = projection.in_features * sizeof(Bf16);
-  Buffer weights(projection.out_features * row_bytes, queue.device);
-  if (projection.epilogue == Epilogue::none) {
-    std::span<std::byte> rest = weights.span();
-    for (const std::size_t index : projection.tensors) {
-      const std::size_t bytes = reader.tensors()[index].type.bytes();
-      reader.read(index, rest.first(bytes), queue);
-      rest = rest.subspan(bytes);
-    }
-    return weights;
-  }
-
-  const Buffer half(weights.size() / 2, Device::cpu());
-  const Buffer alternating(weights.size(), Device::cpu());
-  for (std::size_t part = 0; part < 2; ++part) {
-    reader.read(projection.tensors[part], half.span(), {.device = Device::cpu(), .threads = queue.threads});
-    for (std::size_t offset = 0; offset < half.size(); offset += row_bytes) {
-      std::memcpy(alternating.data() + 2 * offset + part * row_bytes, half.data() + offset, row_bytes);
-    }
-  }
-  copy_bytes(alternating.span(), weights.data(), queue);
-  synchronize(queue);
-  return weights;
+DenseMatrix read_projection(const TensorReader& reader, const Projection& projection, const Queue& queue) {
+  return read_merged(reader, projection.tensors, projection.epilogue == Epilogue::swiglu, queue);
 }
 
 }  // namespace welter::bench

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "welter/bundle.hpp"
+#include "runtime/merged.hpp"
 #include "welter/product.hpp"
 
 namespace welter::bench {
@@ -22,6 +22,6 @@ struct Projection {
 std::vector<Projection> projections_of(std::span<const TensorEntry> tensors, bool merges);
 
 /// Merged tensors lie one below the other; for SwiGLU, their rows alternate.
-Buffer read_projection(const TensorReader& reader, const Projection& projection, const Queue& queue);
+DenseMatrix read_projection(const TensorReader& reader, const Projection& projection, const Queue& queue);
 
 }  // namespace welter::bench

@@ -14,10 +14,6 @@ namespace {
 constexpr double kTrialMicroseconds = 10'000;
 constexpr int kMostReplays = 50;
 
-DenseView view_of(const Buffer& weights, const Projection& projection) {
-  return {weights.as<Bf16>(), projection.out_features, projection.in_features};
-}
-
 /// The bytes of the tensors that are in no projection.
 std::int64_t other_bytes(const TensorReader& reader, std::span<const Projection> projections) {
   std::int64_t bytes = 0;
@@ -30,10 +26,10 @@ std::vector<MatrixSizes> measure_all(const TensorReader& reader, std::span<const
                                      const Queue& queue) {
   std::vector<MatrixSizes> sizes;
   for (const Projection& projection : projections) {
-    const Buffer weights = read_projection(reader, projection, queue);
+    const DenseMatrix weights = read_projection(reader, projection, queue);
     const auto bytes_in = [&](Layout layout) {
-      const MatrixInfo info = measure(view_of(weights, projection), layout, queue);
-      return worth_packing(info) ? info.packed_bytes : static_cast<std::int64_t>(weights.size());
+      const MatrixInfo info = measure(weights.view, layout, queue);
+      return worth_packing(info) ? info.packed_bytes : static_cast<std::int64_t>(weights.memory.size());
     };
     sizes.push_back({bytes_in(Layout::palette), bytes_in(Layout::huffman), projection.is_multiplied});
   }
@@ -65,9 +61,8 @@ Stack::Stack(const std::filesystem::path& model, const StackOptions& options)
   for (std::size_t index = 0; index < projections.size(); ++index) {
     const Projection& projection = projections[index];
     if (!projection.is_multiplied) continue;
-    const Buffer weights = read_projection(reader, projection, queue);
-    layers_.push_back(
-        {{view_of(weights, projection), layouts[index], LayoutPolicy::dense_unless_gain, queue}, projection.epilogue});
+    const DenseMatrix weights = read_projection(reader, projection, queue);
+    layers_.push_back({{weights.view, layouts[index], LayoutPolicy::dense_unless_gain, queue}, projection.epilogue});
   }
 }
 

@@ -1,1 +1,1 @@
-target_sources(welter PRIVATE c_api.cpp source.cpp)
+target_sources(welter PRIVATE c_api.cpp)

@@ -6,7 +6,7 @@
 #include <cstdio>
 
 #include "c_api/schedules.hpp"
-#include "c_api/source.hpp"
+#include "runtime/merged.hpp"
 #include "welter/budget.hpp"
 #include "welter/welter.h"
 
@@ -130,14 +130,16 @@ std::vector<DecodeAhead::Item> decoded_ahead(const welter_matrix* const* order, 
   return items;
 }
 
-c_api::DenseMatrix read_source(const welter_bundle* bundle, const welter_source* source, const Queue& queue) {
+DenseMatrix read_source(const welter_bundle* bundle, const welter_source* source, const Queue& queue) {
   const auto& [names, count, role] = *REQUIRED(source);
   if (role < WELTER_LINEAR || role > WELTER_EMBEDDING) throw Error(fmt::format("{} is not a welter_role", role));
   if (count == 0) throw Error("a source must name a tensor");
   if (role == WELTER_SWIGLU && count != 2) throw Error(fmt::format("WELTER_SWIGLU takes 2 tensors, not {}", count));
   const std::span all_names(REQUIRED(names), count);
   for (const char* name : all_names) REQUIRED(name);
-  return c_api::read_merged(REQUIRED(bundle)->reader, all_names, role == WELTER_SWIGLU, queue);
+  const TensorReader& reader = REQUIRED(bundle)->reader;
+  const bool interleaved = role == WELTER_SWIGLU;
+  return read_merged(reader, find_mergeable(reader, all_names, interleaved), interleaved, queue);
 }
 
 std::int64_t resident_bytes(const DenseView& weights, Layout layout, const Queue& queue) {
@@ -235,7 +237,7 @@ welter_status welter_choose_layouts(const welter_bundle* bundle, const welter_so
     const Queue checked = queue_of(queue);
     std::vector<MatrixSizes> sizes;
     for (const welter_source& source : std::span(REQUIRED(sources), count)) {
-      const c_api::DenseMatrix weights = read_source(bundle, &source, checked);
+      const DenseMatrix weights = read_source(bundle, &source, checked);
       sizes.push_back({resident_bytes(weights.view, Layout::palette, checked),
                        resident_bytes(weights.view, Layout::huffman, checked), source.role != WELTER_EMBEDDING});
     }
@@ -252,7 +254,7 @@ welter_status welter_matrix_load(const welter_bundle* bundle, const welter_sourc
     if (layout < WELTER_DENSE || layout > WELTER_HUFFMAN) throw Error(fmt::format("{} is not a welter_layout", layout));
     const Queue checked = queue_of(queue);
     if (plan != nullptr) require_same_device("plan", plan->device, checked);
-    const c_api::DenseMatrix weights = read_source(bundle, source, checked);
+    const DenseMatrix weights = read_source(bundle, source, checked);
     *matrix = new welter_matrix({weights.view, Layout{layout}, LayoutPolicy::dense_unless_gain, checked}, source->role,
                                 checked.device, plan != nullptr ? plan->plan : nullptr);
   });

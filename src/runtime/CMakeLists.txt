@@ -1,5 +1,5 @@
 target_sources(welter PRIVATE backend.cpp cost_model.cpp encode.cpp fused_plan.cpp matrix.cpp product.cpp schedule.cpp schedule_rule.cpp)
-target_sources(welter PRIVATE inspect.cpp tensor_reader.cpp)
+target_sources(welter PRIVATE inspect.cpp merged.cpp tensor_reader.cpp)
 target_sources(welter PRIVATE budget.cpp decode_ahead.cpp plan.cpp plan_file.cpp tune.cpp)
 
 if(WELTER_HAS_CUDA)

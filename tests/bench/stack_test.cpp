@@ -43,7 +43,7 @@ TEST_F(Stacks, HoldMergedProjectionsInTheOrderOfUse) {
 
 TEST_F(Stacks, AlternateTheRowsOfGateAndUp) {
   const TensorReader reader(path);
-  const Buffer merged = read_projection(reader, bench::projections_of(reader.tensors(), true)[7], {});
+  const Buffer merged = read_projection(reader, bench::projections_of(reader.tensors(), true)[7], {}).memory;
   for (const int row : {0, 1, 510, 511}) {
     const auto expected = std::span(tensors[3 + row % 2].data).subspan(row / 2 * 512, 512);
     EXPECT_TRUE(std::ranges::equal(merged.span().subspan(row * 512, 512), expected)) << row;

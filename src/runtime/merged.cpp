@@ -1,4 +1,4 @@
-#include "c_api/source.hpp"
+#include "runtime/merged.hpp"
 
 #include <fmt/ranges.h>
 
@@ -7,7 +7,7 @@
 #include "bundle/text.hpp"
 #include "cuda/backend.hpp"
 
-namespace welter::c_api {
+namespace welter {
 namespace {
 
 void copy_rows(const cuda::RowMap& map, const Queue& queue) {
@@ -35,17 +35,23 @@ void check_mergeable(const TensorEntry& tensor, const TensorEntry& first, bool i
 
 }  // namespace
 
-DenseMatrix read_merged(const TensorReader& reader, std::span<const char* const> names, bool interleaved,
-                        const Queue& queue) {
+std::vector<std::size_t> find_mergeable(const TensorReader& reader, std::span<const char* const> names,
+                                        bool interleaved) {
   std::vector<std::size_t> parts;
-  std::int64_t rows = 0;
   for (const char* name : names) {
-    const TensorEntry& tensor = reader.tensors()[parts.emplace_back(reader.find(name))];
-    check_mergeable(tensor, reader.tensors()[parts.front()], interleaved);
-    rows += static_cast<std::int64_t>(tensor.type.shape[0]);
+    parts.push_back(reader.find(name));
+    check_mergeable(reader.tensors()[parts.back()], reader.tensors()[parts.front()], interleaved);
   }
-  const auto width = static_cast<std::int64_t>(reader.tensors()[parts.at(0)].type.shape[1]);
-  Buffer memory(rows * width * sizeof(Bf16), queue.device);
+  return parts;
+}
+
+DenseMatrix read_merged(const TensorReader& reader, std::span<const std::size_t> parts, bool interleaved,
+                        const Queue& queue) {
+  std::size_t all_bytes = 0;
+  for (const std::size_t part : parts) all_bytes += reader.tensors()[part].type.bytes();
+  const auto width = static_cast<std::int64_t>(reader.tensors()[parts.front()].type.shape.back());
+  const auto rows = static_cast<std::int64_t>(all_bytes / sizeof(Bf16)) / width;
+  Buffer memory(all_bytes, queue.device);
   Bf16* const values = memory.as<Bf16>();
 
   if (interleaved) {
@@ -66,4 +72,4 @@ DenseMatrix read_merged(const TensorReader& reader, std::span<const char* const>
   return {std::move(memory), {values, rows, width}};
 }
 
-}  // namespace welter::c_api
+}  // namespace welter
