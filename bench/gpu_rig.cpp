@@ -15,20 +15,7 @@ using cuda::check;
 constexpr std::chrono::seconds kPatience{8};
 constexpr int kBlocksPerMultiprocessor = 4;
 
-template <class Handle>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
-
-Owned<cudaStream_t> create_stream() {
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreate(&stream), "creating a stream");
-  return {stream, cudaStreamDestroy};
-}
-
-Owned<cudaEvent_t> create_event() {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreate(&event), "creating an event");
-  return {event, cudaEventDestroy};
-}
+using OwnedGraph = cuda::Owned<cudaGraph_t, cudaGraphDestroy>;
 
 class GpuRig final : public Rig {
  public:
@@ -36,7 +23,7 @@ class GpuRig final : public Rig {
       : device_(device),
         properties_(gpu_properties(device)),
         current_(device),
-        stream_(create_stream()),
+        stream_(cuda::create_stream(cudaStreamDefault)),
         counter_(sizeof(Counter), device) {}
 
   [[nodiscard]] Queue queue() const override { return {device_, stream_.get()}; }
@@ -44,7 +31,7 @@ class GpuRig final : public Rig {
   [[nodiscard]] std::int64_t cache_bytes() const override { return properties_.l2_bytes; }
 
   Replay record(const std::function<void()>& work) override {
-    const Owned<cudaGraph_t> graph = capture(work);
+    const OwnedGraph graph = capture(work);
     cudaGraphExec_t created = nullptr;
     check(cudaGraphInstantiate(&created, graph.get(), 0), "instantiating a graph");
     const std::shared_ptr<std::remove_pointer_t<cudaGraphExec_t>> executable(created, cudaGraphExecDestroy);
@@ -100,7 +87,7 @@ class GpuRig final : public Rig {
     return counter;
   }
 
-  Owned<cudaGraph_t> capture(const std::function<void()>& work) {
+  OwnedGraph capture(const std::function<void()>& work) {
     check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), "starting a capture");
     std::exception_ptr failure;
     try {
@@ -110,7 +97,7 @@ class GpuRig final : public Rig {
     }
     cudaGraph_t captured = nullptr;
     const cudaError_t status = cudaStreamEndCapture(stream_.get(), &captured);
-    Owned<cudaGraph_t> graph(captured, cudaGraphDestroy);
+    OwnedGraph graph(captured);
     if (failure) {
       cudaGetLastError();
       std::rethrow_exception(failure);
@@ -121,7 +108,7 @@ class GpuRig final : public Rig {
 
   /// Everything is enqueued before anything is awaited, so that the host's speed stays out of the times.
   std::vector<double> replay(cudaGraphExec_t graph, int times) {
-    while (std::ssize(events_) <= times) events_.push_back(create_event());
+    while (std::ssize(events_) <= times) events_.push_back(cuda::create_event(cudaEventDefault));
     check(cudaEventRecord(events_[0].get(), stream_.get()), "recording an event");
     for (int index = 1; index <= times; ++index) {
       check(cudaGraphLaunch(graph, stream_.get()), "launching a graph");
@@ -140,8 +127,8 @@ class GpuRig final : public Rig {
   Device device_;
   GpuProperties properties_;
   cuda::DeviceGuard current_;
-  Owned<cudaStream_t> stream_;
-  std::vector<Owned<cudaEvent_t>> events_;
+  cuda::OwnedStream stream_;
+  std::vector<cuda::OwnedEvent> events_;
   Buffer counter_;
 };
 

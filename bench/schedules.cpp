@@ -68,15 +68,6 @@ std::vector<Schedule> plain_schedules(const MatrixInfo& matrix, std::int64_t tok
 
 }  // namespace
 
-std::string_view kernel_name(Kernel kernel) { return kernel == Kernel::wgmma ? "wgmma" : "mma"; }
-
-Kernel parse_kernel(std::string_view name) {
-  for (const Kernel kernel : {Kernel::wgmma, Kernel::mma}) {
-    if (name == kernel_name(kernel)) return kernel;
-  }
-  throw Error(fmt::format("unknown kernel {:?}; the kernels are wgmma, mma", name));
-}
-
 Schedule edit_schedule(Schedule schedule, std::string_view edits) {
   while (!edits.empty()) {
     const std::string_view edit = edits.substr(0, edits.find(','));

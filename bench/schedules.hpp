@@ -21,9 +21,6 @@ inline constexpr std::array<ScheduleField, 6> kScheduleFields = {{{"tile_tokens"
                                                                   {"activation_stages", &Schedule::activation_stages},
                                                                   {"blocks", &Schedule::blocks}}};
 
-std::string_view kernel_name(Kernel kernel);
-Kernel parse_kernel(std::string_view name);
-
 /// Applies edits such as "kernel=mma,split=2,pdl=1".
 Schedule edit_schedule(Schedule schedule, std::string_view edits);
 

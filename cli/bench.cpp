@@ -45,7 +45,7 @@ void run_bench(const Arguments& arguments) {
   options.device = parse_device(arguments.device);
   options.layouts = parse_each("--layout", arguments.layouts, parse_layout);
   options.pipelines = parse_each("--pipeline", arguments.pipelines, parse_pipeline);
-  options.kernels = parse_each("--kernel", arguments.kernels, bench::parse_kernel);
+  options.kernels = parse_each("--kernel", arguments.kernels, parse_kernel);
   parse_each("--schedule", options.schedules, [](const std::string& edits) { return bench::edit_schedule({}, edits); });
   if (options.tokens.empty()) {
     options.tokens =

@@ -48,6 +48,9 @@ enum class Kernel : std::int32_t {
   mma     ///< Any GPU from sm_80 on.
 };
 
+std::string_view kernel_name(Kernel kernel);
+Kernel parse_kernel(std::string_view name);
+
 /// As `Schedule::split`: persistent blocks take equal shares of the work, cutting in_features wherever two meet.
 inline constexpr std::int32_t kEvenSplit = 0;
 

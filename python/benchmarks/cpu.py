@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harness import Row, gaussian, report, save
+from harness import Row, distance, gaussian, report, save
 from welter.torch._tensor import pack
 
 ROUNDS = 9
@@ -42,7 +42,7 @@ def measure(weights: dict[str, list[Tensor]], tokens: int) -> Row:
     x = gaussian(tokens, weight.shape[1], device="cpu")
     expected = x.float() @ weight.float().T
     for name, copies in weights.items():
-        error = (F.linear(x, copies[0]) - expected).norm() / expected.norm()
+        error = distance(F.linear(x, copies[0]), expected)
         if not error < 0.01:
             raise ValueError(f"{name} multiplies wrongly: the relative error is {error}")
     contenders = {name: [partial(F.linear, x, it) for it in copies] for name, copies in weights.items()}

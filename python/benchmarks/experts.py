@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
 
 import welter.torch as wt
-from harness import Row, gaussian, report, save, time_interleaved
+from harness import Row, distance, gaussian, report, save, time_interleaved
 from welter.torch._experts import experts_forward
 
 EXPERTS, ROUTED, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768
@@ -51,8 +51,8 @@ def measure(rows: list[Row], dense: nn.Module, packed: nn.Module, label: str, to
     x = torch.randn(tokens, HIDDEN, device="cuda").bfloat16()
     shares = torch.rand(tokens, ROUTED, device="cuda").softmax(-1).bfloat16()
     choices = routings(tokens)
-    expected = dense(x, choices[0], shares).float()
-    error = (packed(x, choices[0], shares) - expected).norm() / expected.norm()
+    expected = dense(x, choices[0], shares)
+    error = distance(packed(x, choices[0], shares), expected)
 
     pair = {"bf16": dense, "welter": packed}
     alone = time_interleaved({name: [products(module, chosen) for chosen in choices] for name, module in pair.items()})
@@ -68,7 +68,7 @@ def measure(rows: list[Row], dense: nn.Module, packed: nn.Module, label: str, to
         "layer_speedup_same_code": round(whole["bf16_same_code"] / whole["welter"], 3),
         "products_microseconds": alone,
         "layer_microseconds": whole,
-        "relative_difference": round(error.item(), 5),
+        "relative_difference": error,
     }
     report(rows, row)
 

@@ -13,21 +13,17 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
 import welter.torch as wt
-from harness import Row, report, save
+from harness import Row, distance, report, save
 from llama import build, convert, llama_config
 from welter.torch._attention import group_attention
 from welter.torch._decoding import Decoder
 
 PROMPT_TOKENS = 16
 NEW_TOKENS = 64
-
-
-def _difference(found: Tensor, expected: Tensor) -> float:
-    return round(((found.float() - expected.float()).norm() / expected.float().norm()).item(), 4)
 
 
 @torch.no_grad()
@@ -44,7 +40,7 @@ def measure(shape: str, layers: int, layout: str, device: str, compile: bool) ->
         options = {"position_embeddings": rotary(x, positions)} if isinstance(part, LlamaDecoderLayer) else {}
         expected = part(x, **options)
         convert(layout, part)
-        differences.append(_difference(part(x, **options), expected))
+        differences.append(distance(part(x, **options), expected))
 
     began = time.perf_counter()
     model = build(config, device, run_and_pack, repeated=False)
@@ -70,7 +66,7 @@ def measure(shape: str, layers: int, layout: str, device: str, compile: bool) ->
         "gpu_bytes": torch.cuda.mem_get_info()[1] if on_gpu else None,
         "build_seconds": round(build_seconds, 1),
         "set_up_seconds": round(set_up_seconds, 1),
-        "logits_difference": _difference(logits, expected),
+        "logits_difference": distance(logits, expected),
         "largest_layer_difference": max(differences),
         "tokens_per_second": round(1 / statistics.median(later - earlier for earlier, later in pairwise(times)), 1),
         "tokens": tokens,

@@ -17,6 +17,11 @@ def gaussian(*shape: int, device: str = "cuda") -> torch.Tensor:
     return torch.randn(shape, device=device).mul_(0.02).bfloat16()
 
 
+def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The norm of the difference, as a share of the expected norm."""
+    return round(((actual.float() - expected.float()).norm() / expected.float().norm()).item(), 5)
+
+
 def time_interleaved(contenders: dict[str, Sequence[Callable[[], object]]], replays: int = 21) -> dict[str, float]:
     """Median microseconds a call. A contender's calls, each on its own weights, are captured as one graph."""
     graphs = {}

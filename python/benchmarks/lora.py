@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import welter
 import welter.torch as wt
-from harness import Row, report, save
+from harness import Row, distance, report, save
 from welter._hub import resolve
 
 TEXT = "The ferry to the outer islands leaves at seven, unless the pilot's geese have settled on the jetty again."
@@ -37,10 +37,6 @@ def train(base: Any, tokens: Tensor, steps: int) -> tuple[Tensor, list[float]]:
         optimizer.zero_grad()
         losses.append(round(loss.item(), 4))
     return gradients, losses
-
-
-def distance(actual: Tensor, expected: Tensor) -> float:
-    return round(((actual - expected).norm() / expected.norm()).item(), 4)
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 import welter.torch as wt
-from harness import Row, gaussian, report, save, time_interleaved
+from harness import Row, distance, gaussian, report, save, time_interleaved
 
 LARGEST_ERROR = 0.01
 SMALLEST_BITS = 10
@@ -135,7 +135,7 @@ def measure(codec: Codec, weight: Tensor, dense: nn.Sequential, token_counts: li
     for tokens in token_counts if codec.layers else ():
         x = gaussian(tokens, weight.shape[1])
         expected = x.float() @ weight.float().T
-        error = ((codec.layers[0](x) - expected).norm() / expected.norm()).item()
+        error = distance(codec.layers[0](x), expected)
         if not error <= LARGEST_ERROR:
             raise ValueError(f"{codec.name} multiplies wrongly: the relative error is {error}")
         contenders = {"bf16": dense, "codec": codec.layers}

@@ -3,7 +3,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <memory>
 #include <string>
+#include <type_traits>
 
 #include "welter/device.hpp"
 #include "welter/error.hpp"
@@ -17,6 +19,30 @@ inline void check(cudaError_t status, const char* doing) {
 }
 
 inline cudaStream_t stream_of(const Queue& queue) { return static_cast<cudaStream_t>(queue.stream); }
+
+template <class Handle, cudaError_t (*kDestroy)(Handle)>
+struct Destroy {
+  void operator()(Handle handle) const { kDestroy(handle); }
+};
+template <class Handle, cudaError_t (*kDestroy)(Handle)>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle, kDestroy>>;
+
+using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
+using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
+
+/// On the current device.
+inline OwnedStream create_stream(unsigned flags) {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, flags), "creating a stream");
+  return OwnedStream(stream);
+}
+
+/// On the current device.
+inline OwnedEvent create_event(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "creating an event");
+  return OwnedEvent(event);
+}
 
 /// Makes a device current for one scope.
 class DeviceGuard {

@@ -158,7 +158,7 @@ class BandReader {
       return;
     }
     const int rounds = entry.patch_rounds(0) + entry.patch_rounds(1);
-    int next_patch = 2 * (entry.start_word() + rounds);
+    int next_patch = entry.first_patch();
     for (int round = 0; round < rounds; ++round) {
       const int step = round < entry.patch_rounds(0) ? 0 : 1;
       for (auto lanes = layout::load<layout::Word>(tile.tail, entry.start_word() + round); lanes != 0;

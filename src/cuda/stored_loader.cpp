@@ -15,13 +15,6 @@ using bundle::Piece;
 constexpr std::size_t kBatchBytes = 32 * codec::kChunkBytes;
 constexpr std::size_t kBatchesInFlight = 3;
 
-template <class Handle, cudaError_t (*kDestroy)(Handle)>
-struct Destroy {
-  void operator()(Handle handle) const { kDestroy(handle); }
-};
-template <class Handle, cudaError_t (*kDestroy)(Handle)>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle, kDestroy>>;
-
 /// Sizes go up in steps, since growing a buffer waits for the whole GPU.
 std::size_t grown(std::size_t bytes) { return round_up(bytes, 4 * codec::kChunkBytes); }
 
@@ -60,11 +53,7 @@ bool is_for_kernels(const Piece& piece, std::span<std::byte> out) {
 /// The buffers and the stream of one batch in flight.
 class Batch {
  public:
-  explicit Batch(Device device) : device_(device) {
-    cudaStream_t stream = nullptr;
-    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-    stream_.reset(stream);
-  }
+  explicit Batch(Device device) : device_(device), stream_(create_stream(cudaStreamNonBlocking)) {}
 
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
 
@@ -154,7 +143,7 @@ class Batch {
   }
 
   Device device_;
-  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  OwnedStream stream_;
   PinnedBuffer pinned_;
   Buffer memory_;
   std::byte* host_ = nullptr;
@@ -165,9 +154,7 @@ class BatchLoader final : public StoredLoader {
  public:
   explicit BatchLoader(Device device) {
     const DeviceGuard guard(device);
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-    earlier_work_.reset(event);
+    earlier_work_ = create_event(cudaEventDisableTiming);
     while (batches_.size() < kBatchesInFlight) batches_.emplace_back(device);
   }
 
@@ -194,7 +181,7 @@ class BatchLoader final : public StoredLoader {
   }
 
  private:
-  Owned<cudaEvent_t, cudaEventDestroy> earlier_work_;
+  OwnedEvent earlier_work_;
   std::vector<Batch> batches_;
 };
 

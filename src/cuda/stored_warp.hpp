@@ -40,6 +40,7 @@ namespace stored {
 
 using layout::count_ones;
 using layout::for_lanes;
+using layout::lanes_before;
 using layout::lanes_where;
 using layout::PerLane;
 
@@ -51,10 +52,6 @@ WELTER_HOST_DEVICE void meet() {
 #ifdef __CUDA_ARCH__
   __syncwarp();
 #endif
-}
-
-WELTER_HOST_DEVICE std::uint32_t threads_before(std::uint32_t mask, int thread) {
-  return count_ones(mask & ((1U << thread) - 1));
 }
 
 struct alignas(4) Slot {
@@ -214,7 +211,7 @@ class PlaneDecoder {
   WELTER_HOST_DEVICE void refill(PerLane<std::uint32_t>& states) {
     const std::uint32_t low = lanes_where([&](int thread) { return states[thread] < codec::kLowestState; });
     for_lanes([&](int thread) {
-      const std::uint32_t refilled = states[thread] << 8 | refills_.peek(threads_before(low, thread));
+      const std::uint32_t refilled = states[thread] << 8 | refills_.peek(lanes_before(low, thread));
       if (states[thread] < codec::kLowestState) states[thread] = refilled;
     });
     refills_.skip(count_ones(low));
@@ -223,7 +220,7 @@ class PlaneDecoder {
   WELTER_HOST_DEVICE static void take_deferred(PerLane<Slot>& slots, ByteQueue& list) {
     const std::uint32_t deferred = lanes_where([&](int thread) { return slots[thread].defers != 0; });
     for_lanes([&](int thread) {
-      const std::uint32_t listed = list.peek(threads_before(deferred, thread));
+      const std::uint32_t listed = list.peek(lanes_before(deferred, thread));
       if (slots[thread].defers != 0) slots[thread].symbol = listed;
     });
     list.skip(count_ones(deferred));
@@ -232,7 +229,7 @@ class PlaneDecoder {
   WELTER_HOST_DEVICE void place_escapes(PerLane<Slot>& slots, std::uint32_t first) {
     const std::uint32_t escaped = lanes_where([&](int thread) { return slots[thread].symbol == codec::kEscapeSymbol; });
     for_lanes([&](int thread) {
-      const std::uint32_t rank = escapes_ + threads_before(escaped, thread);
+      const std::uint32_t rank = escapes_ + lanes_before(escaped, thread);
       if (slots[thread].symbol != codec::kEscapeSymbol || rank >= chunk_.map.escapes) return;
       put_value(chunk_, first + thread, chunk_.stored + chunk_.map.escapes_offset + rank * chunk_.map.cut.value_bytes);
     });

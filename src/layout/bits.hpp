@@ -73,6 +73,9 @@ WELTER_HOST_DEVICE int count_ones(Word word) {
 #endif
 }
 
+/// How many of the lanes in a mask come before this one.
+WELTER_HOST_DEVICE int lanes_before(Word mask, int lane) { return count_ones(mask & ((1U << lane) - 1)); }
+
 /// Takes a word, or a CPU's vector of words.
 template <class Bits>
 WELTER_HOST_DEVICE void reverse_bits(Bits& bits) {

@@ -218,8 +218,9 @@ class StripEncoder {
   WELTER_HOST_DEVICE StripEntry write_coded(std::byte* tail, int first_word) {
     const int start_word = first_word + pool_.words();
     pool_.write(writers_, tail, source_.strip, start_word);
+    const StripEntry entry = StripEntry::coded(start_word, rounds_[0], rounds_[1], pool_.floor);
     int next_mask = start_word;
-    int next_patch = 2 * (start_word + rounds_[0] + rounds_[1]);
+    int next_patch = entry.first_patch();
     for (int step = 0; step < source_.steps; ++step) {
       for_lanes(
           [&](int lane) { source_.write_planes(lane, step, lanes_[lane][step].weights.low, lanes_[lane][step].code); });
@@ -228,13 +229,13 @@ class StripEncoder {
         for_lanes([&](int lane) {
           if (lane == 0) store(tail, next_mask, lanes);
           if ((lanes >> lane & 1) == 0) return;
-          store(tail, next_patch + count_ones(lanes & ((1U << lane) - 1)), take_patch(lanes_[lane][step]));
+          store(tail, next_patch + lanes_before(lanes, lane), take_patch(lanes_[lane][step]));
         });
         ++next_mask;
         next_patch += count_ones(lanes);
       }
     }
-    return StripEntry::coded(start_word, rounds_[0], rounds_[1], pool_.floor);
+    return entry;
   }
 
   WELTER_HOST_DEVICE static Patch take_patch(CodedStep& coded) {

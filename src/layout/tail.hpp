@@ -27,6 +27,10 @@ struct StripEntry {
   [[nodiscard]] WELTER_HOST_DEVICE int patch_rounds(int step) const {
     return static_cast<int>(bits >> (12 + 6 * step) & 63);
   }
+  /// Where in the tail the patches start, counted in patches. The rounds' masks come before them.
+  [[nodiscard]] WELTER_HOST_DEVICE int first_patch() const {
+    return 2 * (start_word() + patch_rounds(0) + patch_rounds(1));
+  }
   /// The least distance between two lanes' places in the pool, in bits.
   [[nodiscard]] WELTER_HOST_DEVICE int pool_floor() const { return static_cast<int>(bits >> 24 & 127); }
   [[nodiscard]] WELTER_HOST_DEVICE bool is_verbatim() const { return bits >> 31 != 0; }
@@ -67,14 +71,13 @@ struct Patch {
 class PatchReader {
  public:
   WELTER_HOST_DEVICE explicit PatchReader(StripEntry entry)
-      : next_mask_(entry.start_word()),
-        next_patch_(2 * (entry.start_word() + entry.patch_rounds(0) + entry.patch_rounds(1))) {}
+      : next_mask_(entry.start_word()), next_patch_(entry.first_patch()) {}
 
   WELTER_HOST_DEVICE void apply(const std::byte* tail, int rounds, int lane, QuadWords& high) {
     WELTER_KEEP_LOOP
     for (; rounds > 0; --rounds) {
       const Word lanes = load<Word>(tail, next_mask_++);
-      const auto patch = load<Patch>(tail, next_patch_ + count_ones(lanes & ((1U << lane) - 1)));
+      const auto patch = load<Patch>(tail, next_patch_ + lanes_before(lanes, lane));
       next_patch_ += count_ones(lanes);
       // Registers cannot be indexed at run time, so every quad is tested against a one-hot mask.
       const Word target = (lanes >> lane & 1) << patch.quad();

@@ -25,11 +25,7 @@ class Event {
   void record(const Queue& queue) {
     if (!queue.device.is_cuda()) return;
     const cuda::DeviceGuard guard(queue.device);
-    if (!event_) {
-      cudaEvent_t created = nullptr;
-      cuda::check(cudaEventCreateWithFlags(&created, cudaEventDisableTiming), "creating an event");
-      event_.reset(created);
-    }
+    if (!event_) event_ = cuda::create_event(cudaEventDisableTiming);
     cuda::check(cudaEventRecord(event_.get(), cuda::stream_of(queue)), "recording an event");
   }
 
@@ -40,7 +36,7 @@ class Event {
   }
 
  private:
-  std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> event_{nullptr, cudaEventDestroy};
+  cuda::OwnedEvent event_;
 #else
  public:
   void record(const Queue& /*queue*/) {}

@@ -20,11 +20,6 @@ constexpr int kRegistersPerFile = 16384;
 constexpr int kMmaRegisters = 128;
 constexpr int kReservedSharedBytes = 1024;
 
-int block_threads(const Schedule& schedule) {
-  const int loaders = schedule.kernel == Kernel::wgmma ? loader_warps(schedule.tile_tokens) * kLanes : 0;
-  return schedule.tile_rows / kTileRows * kTileThreads + loaders;
-}
-
 int blocks_by_registers(const Schedule& schedule) {
   const int registers = schedule.kernel == Kernel::wgmma ? wgmma_registers(schedule.tile_tokens) : kMmaRegisters;
   return kRegistersPerFile / (registers * kLanes) / ceil_div(block_threads(schedule) / kLanes, kRegisterFiles);

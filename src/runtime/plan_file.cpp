@@ -100,11 +100,6 @@ class Fields {
   std::set<std::string> taken_;
 };
 
-Kernel parse_kernel(std::string_view name) {
-  if (name != "wgmma" && name != "mma") throw Error("the kernels are wgmma and mma");
-  return name == "wgmma" ? Kernel::wgmma : Kernel::mma;
-}
-
 Choice read_choice(Fields& fields, const PlanKey& key) {
   Choice choice{{.pipeline = fields.parsed("pipeline", parse_pipeline)}};
   Schedule& schedule = choice.schedule;
@@ -171,7 +166,7 @@ Json json_of(const PlanKey& key, const Choice& choice) {
   json["pipeline"] = pipeline_name(schedule.pipeline, key.layout);
   if (schedule.pipeline != Pipeline::direct) json["decode_multiprocessors"] = choice.decode_multiprocessors;
   if (schedule.pipeline == Pipeline::full_decode) return json;
-  json["kernel"] = schedule.kernel == Kernel::wgmma ? "wgmma" : "mma";
+  json["kernel"] = kernel_name(schedule.kernel);
   for (const auto& [name, member] : kCounts) json[name] = schedule.*member;
   json["multicast"] = schedule.multicast;
   return json;

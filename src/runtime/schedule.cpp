@@ -43,13 +43,22 @@ Pipeline parse_pipeline(std::string_view name) {
       name));
 }
 
+std::string_view kernel_name(Kernel kernel) { return kernel == Kernel::wgmma ? "wgmma" : "mma"; }
+
+Kernel parse_kernel(std::string_view name) {
+  for (const Kernel kernel : {Kernel::wgmma, Kernel::mma}) {
+    if (name == kernel_name(kernel)) return kernel;
+  }
+  throw Error(fmt::format("unknown kernel {:?}; the kernels are wgmma and mma", name));
+}
+
 std::string describe(const Schedule& schedule, Layout layout) {
   std::string text = pipeline_name(schedule.pipeline, layout);
   if (schedule.pipeline == Pipeline::full_decode) return text;
-  const bool wgmma = schedule.kernel == Kernel::wgmma;
-  text += fmt::format(" {} {}x{} split {} stages {}", wgmma ? "wgmma" : "mma", schedule.tile_rows, schedule.tile_tokens,
-                      schedule.split == kEvenSplit ? "even" : std::to_string(schedule.split), schedule.stages);
-  if (wgmma) text += fmt::format("+{}", schedule.activation_stages);
+  text += fmt::format(" {} {}x{} split {} stages {}", kernel_name(schedule.kernel), schedule.tile_rows,
+                      schedule.tile_tokens, schedule.split == kEvenSplit ? "even" : std::to_string(schedule.split),
+                      schedule.stages);
+  if (schedule.kernel == Kernel::wgmma) text += fmt::format("+{}", schedule.activation_stages);
   if (schedule.multicast) text += " multicast";
   if (schedule.blocks != 0) text += fmt::format(" blocks {}", schedule.blocks);
   if (schedule.pdl) text += " pdl";

@@ -35,6 +35,11 @@ constexpr bool trades_registers(int tile_tokens) { return tile_tokens >= 64; }
 constexpr int loader_warps(int tile_tokens) { return trades_registers(tile_tokens) ? 4 : 3; }
 constexpr int most_wgmma_teams(int tile_tokens) { return tile_tokens <= 64 ? kMaxTeams : tile_tokens == 128 ? 3 : 2; }
 
+constexpr int block_threads(const Schedule& schedule) {
+  const int loaders = schedule.kernel == Kernel::wgmma ? loader_warps(schedule.tile_tokens) * layout::kLanes : 0;
+  return schedule.tile_rows / layout::kTileRows * layout::kTileThreads + loaders;
+}
+
 struct Output {
   Bf16* y = nullptr;
   std::int64_t stride = 0;

@@ -69,11 +69,9 @@ dim3 grid_of(int cluster_blocks, int clusters) {
 void launch_fused(const FusedArguments& arguments, const Schedule& schedule, const Queue& queue) {
   const Partition& partition = arguments.partition;
   const int cluster = partition.blocks_per_item();
-  LaunchShape shape{grid_of(cluster, partition.clusters), partition.teams * layout::kTileThreads,
-                    arguments.shared.total_bytes};
+  LaunchShape shape{grid_of(cluster, partition.clusters), block_threads(schedule), arguments.shared.total_bytes};
 
   if (schedule.kernel == Kernel::wgmma) {
-    shape.threads += loader_warps(schedule.tile_tokens) * layout::kLanes;
     shape.clustered = cluster > 1;
     shape.pdl = schedule.pdl;
     if (shape.pdl) shape.shared_bytes = shared_bytes_under_pdl(arguments, gpu_properties(queue.device));
