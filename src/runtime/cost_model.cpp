@@ -26,9 +26,10 @@ struct DecoderCosts {
   double busy_us;     // What a team's tile takes of its SM.
   double latency_us;  // The pace of a team that has the SM to itself.
   double start_us;    // For each team and block on an SM: a slow decoder never makes up its wait for the first tile.
+  double team_us;     // And for each team of one block, so that two small blocks are preferred to one large one.
 };
-constexpr DecoderCosts kLightDecoder{0.18, 0.44, 0};
-constexpr DecoderCosts kHuffmanDecoder{0.28, 1.1, 0.45};
+constexpr DecoderCosts kLightDecoder{0.18, 0.44, 0, 0};
+constexpr DecoderCosts kHuffmanDecoder{0.28, 1.1, 0.45, 0.2};
 
 struct KernelCosts {
   double busy_us_per_token;
@@ -69,16 +70,17 @@ Occupancy occupancy_of(const FusedPlan& plan, const Schedule& schedule, const Gp
   const int resident = std::max(resident_blocks(plan, schedule, gpu), 1);
   const int cluster = plan.partition.blocks_per_item();
   const std::int64_t blocks = std::int64_t{plan.partition.clusters} * cluster;
-  int usable = gpu.multiprocessors;
-  int capacity = usable * resident;
-  if (schedule.kernel == Kernel::wgmma && cluster > 2) {
-    // A cluster must fit into one group of about 16 SMs, and one SM in eleven is left over from those groups.
-    constexpr int kGroup = 16;
-    usable = usable * 10 / 11;
-    capacity = std::max(kGroup * resident / cluster * usable / kGroup, 1) * cluster;
-  }
-  const auto waves = static_cast<int>(ceil_div<std::int64_t>(blocks, capacity));
-  const auto spread = static_cast<int>(ceil_div<std::int64_t>(blocks, usable));
+  // A cluster must fit into one group of about 16 SMs, and one SM in eleven is left over from those groups.
+  constexpr int kGroup = 16;
+  const bool is_grouped = schedule.kernel == Kernel::wgmma && cluster > 2;
+  const int usable = is_grouped ? gpu.multiprocessors * 10 / 11 : gpu.multiprocessors;
+  const auto capacity = [&](int per_multiprocessor) {
+    if (!is_grouped) return usable * per_multiprocessor;
+    return std::max(kGroup * per_multiprocessor / cluster * usable / kGroup, 1) * cluster;
+  };
+  const auto waves = static_cast<int>(ceil_div<std::int64_t>(blocks, capacity(resident)));
+  // Clusters that leave a gap in each group double up on some SMs before all are taken.
+  const int spread = std::max(static_cast<int>(ceil_div<std::int64_t>(blocks, usable)), blocks > capacity(1) ? 2 : 1);
   return {waves, std::min(resident, spread), std::max(spread, (waves - 1) * resident + 1)};
 }
 
@@ -116,7 +118,7 @@ double estimated_microseconds(const MatrixInfo& matrix, std::int64_t tokens, int
 
   const double in_flight = occupancy.at_once * teams * schedule.stages * plan.shared.slot_bytes;
   double overhead = kLaunchUs + kWaveUs * (occupancy.waves - 1) + decoder.start_us * occupancy.at_once * (teams + 1) +
-                    kUsPerExcessByte * std::max(in_flight - kFairBytesInFlight, 0.0);
+                    decoder.team_us * teams + kUsPerExcessByte * std::max(in_flight - kFairBytesInFlight, 0.0);
   if (schedule.multicast) overhead += kMulticastUs;
   if (schedule.split > 1) overhead += kernel.split_us + kSplitUsPerToken * teams * width * occupancy.in_all;
   if (schedule.split == kEvenSplit) {

@@ -62,6 +62,15 @@ TEST(ScheduleRule, ExpectsTokensBetweenPowersOfTwoToTakeNoLongerThanTheGreater) 
   }
 }
 
+TEST(ScheduleRule, KnowsThatClustersOfFiveCannotGiveEachOf120BlocksAnSm) {
+  const auto estimate = [](int split) {
+    return estimated_microseconds(matrix(Layout::palette, std::int64_t{24} * 128, 8192, 48), 8, 1,
+                                  {Pipeline::direct, Kernel::wgmma, 8, 128, split, 4, 6}, h100());
+  };
+  EXPECT_LT(estimate(4), estimate(3));
+  EXPECT_LT(estimate(4), estimate(5));
+}
+
 TEST(ScheduleRule, TranscodesHuffmanOnceForALongPromptUnlessTheScratchIsHuge) {
   const auto pipeline = [](Layout layout, int out_features, int tokens) {
     return best_schedule(matrix(layout, out_features, 4096, 944), tokens, h100()).pipeline;
