@@ -7,7 +7,6 @@
 
 #include "bundle_text.hpp"
 #include "commands.hpp"
-#include "options.hpp"
 #include "terminal.hpp"
 
 namespace welter::cli {
@@ -29,7 +28,7 @@ std::pair<CLI::App*, Options*> add_command(CLI::App& app, const char* name, cons
   const auto options = std::make_shared<Options>();
   CLI::App* command = app.add_subcommand(name, description);
   command->add_option("--threads", options->threads, "CPU threads (default: every core, up to 32)")
-      ->check(CLI::Range(0, kMostThreads));
+      ->check(CLI::Range(0, 4096));
   command->add_flag("--json", options->json, "Print the figures as JSON");
   command->add_flag("-q,--quiet", options->quiet, "Show no progress");
   command->callback([name, options, run] {

@@ -11,7 +11,7 @@
 namespace welter::cli {
 
 inline constexpr std::int64_t kMostTokens = 1 << 16;
-inline constexpr int kMostThreads = 4096;
+inline constexpr int kMostThreads = 1024;
 
 /// Makes a name that does not parse a matter of usage.
 template <class Parse>
