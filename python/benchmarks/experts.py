@@ -68,7 +68,7 @@ def measure(rows: list[Row], dense: nn.Module, packed: nn.Module, label: str, to
         "layer_speedup_same_code": round(whole["bf16_same_code"] / whole["welter"], 3),
         "products_microseconds": alone,
         "layer_microseconds": whole,
-        "relative_difference": error,
+        "relative_difference": round(error, 5),
     }
     report(rows, row)
 

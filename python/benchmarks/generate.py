@@ -66,8 +66,8 @@ def measure(shape: str, layers: int, layout: str, device: str, compile: bool) ->
         "gpu_bytes": torch.cuda.mem_get_info()[1] if on_gpu else None,
         "build_seconds": round(build_seconds, 1),
         "set_up_seconds": round(set_up_seconds, 1),
-        "logits_difference": distance(logits, expected),
-        "largest_layer_difference": max(differences),
+        "logits_difference": round(distance(logits, expected), 5),
+        "largest_layer_difference": round(max(differences), 5),
         "tokens_per_second": round(1 / statistics.median(later - earlier for earlier, later in pairwise(times)), 1),
         "tokens": tokens,
     }

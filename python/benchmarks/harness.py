@@ -19,7 +19,7 @@ def gaussian(*shape: int, device: str = "cuda") -> torch.Tensor:
 
 def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """The norm of the difference, as a share of the expected norm."""
-    return round(((actual.float() - expected.float()).norm() / expected.float().norm()).item(), 5)
+    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
 def time_interleaved(contenders: dict[str, Sequence[Callable[[], object]]], replays: int = 21) -> dict[str, float]:

@@ -52,7 +52,7 @@ def main() -> None:
     rows: list[Row] = []
     precise, _ = train(load(original, device_map=device, dtype=torch.float32), tokens, 1)
     expected, losses = train(load(original, device_map=device), tokens, arguments.steps)
-    report(rows, {"base": "bf16", "losses": losses, "gradients_from_fp32": distance(expected, precise)})
+    report(rows, {"base": "bf16", "losses": losses, "gradients_from_fp32": round(distance(expected, precise), 4)})
     with tempfile.TemporaryDirectory() as folder:
         bundle = Path(folder) / "bundle"
         welter.pack(original, bundle)
@@ -63,8 +63,8 @@ def main() -> None:
                 "base": "packed, exact" if exact else "packed",
                 "losses": losses,
                 "gradients_equal_bf16": torch.equal(gradients, expected),
-                "gradients_from_bf16": distance(gradients, expected),
-                "gradients_from_fp32": distance(gradients, precise),
+                "gradients_from_bf16": round(distance(gradients, expected), 4),
+                "gradients_from_fp32": round(distance(gradients, precise), 4),
             }
             report(rows, row)
     save(rows, arguments.output)
