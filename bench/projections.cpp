@@ -71,12 +71,7 @@ std::vector<Projection> projections_of(std::span<const TensorEntry> tensors, boo
         projection.epilogue = Epilogue::swiglu;
       }
     }
-    for (const std::size_t index : projection.tensors) {
-      const TensorType& type = tensors[index].type;
-      projection.in_features = static_cast<std::int64_t>(type.shape.back());
-      projection.out_features += static_cast<std::int64_t>(type.bytes() / sizeof(Bf16) / type.shape.back());
-      matrices.erase(tensors[index].name);
-    }
+    for (const std::size_t index : projection.tensors) matrices.erase(tensors[index].name);
     projections.push_back(std::move(projection));
   }
   return projections;

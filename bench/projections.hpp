@@ -12,8 +12,6 @@ namespace welter::bench {
 /// One product of a decoding step.
 struct Projection {
   std::vector<std::size_t> tensors;  ///< Several if they share an input and are merged.
-  std::int64_t out_features = 0;
-  std::int64_t in_features = 0;
   Epilogue epilogue = Epilogue::none;
   bool is_multiplied = true;  ///< False for experts, which follow no plan, and for an untied embedding.
 };

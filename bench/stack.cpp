@@ -16,10 +16,12 @@ constexpr int kMostReplays = 50;
 
 /// The bytes of the tensors that are in no projection.
 std::int64_t other_bytes(const TensorReader& reader, std::span<const Projection> projections) {
-  std::int64_t bytes = 0;
-  for (const TensorEntry& tensor : reader.tensors()) bytes += static_cast<std::int64_t>(tensor.type.bytes());
-  for (const Projection& projection : projections) bytes -= 2 * projection.out_features * projection.in_features;
-  return bytes;
+  std::uint64_t bytes = 0;
+  for (const TensorEntry& tensor : reader.tensors()) bytes += tensor.type.bytes();
+  for (const Projection& projection : projections) {
+    for (const std::size_t index : projection.tensors) bytes -= reader.tensors()[index].type.bytes();
+  }
+  return static_cast<std::int64_t>(bytes);
 }
 
 std::vector<MatrixSizes> measure_all(const TensorReader& reader, std::span<const Projection> projections,
