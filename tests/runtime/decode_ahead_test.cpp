@@ -29,11 +29,9 @@ class DecodingAhead : public OnEachDevice {
     if (IsSkipped()) return;
     if (queue.device.is_cuda()) {
       guard_.emplace(queue.device);
-      for (cudaStream_t& stream : streams_) {
-        check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
-      }
+      for (cuda::OwnedStream& stream : streams_) stream = cuda::create_stream(cudaStreamNonBlocking);
     }
-    main_ = {queue.device, streams_[0]};
+    main_ = {queue.device, streams_[0].get()};
     constexpr Pipeline kPipelines[] = {Pipeline::full_decode, Pipeline::palette_transcode, Pipeline::exponent_decode};
     for (int layer = 0; layer <= kLayers; ++layer) {
       const PackedView matrix =
@@ -47,12 +45,6 @@ class DecodingAhead : public OnEachDevice {
     slots_ = Buffer(DecodeAhead::slot_bytes(order_), queue.device);
     workspace_ = Buffer(std::size_t{40} << 20, queue.device);
     x_.emplace(synthetic_weights("gaussian", kTokens, kSide, 9), main_);
-  }
-
-  void TearDown() override {
-    for (cudaStream_t stream : streams_) {
-      if (stream != nullptr) cudaStreamDestroy(stream);
-    }
   }
 
   /// Far longer than any decoding or product here.
@@ -84,12 +76,12 @@ class DecodingAhead : public OnEachDevice {
   }
 
   void run_ahead(const Calls& calls, Delayed delayed, Bf16* record) const {
-    if (delayed == Delayed::decoding) stall(streams_[1]);
-    DecodeAhead ahead(order_, slots_.span(), main_, streams_[1]);
+    if (delayed == Delayed::decoding) stall(streams_[1].get());
+    DecodeAhead ahead(order_, slots_.span(), main_, streams_[1].get());
     for (const int layer : calls) {
-      if (delayed == Delayed::decoding) stall(streams_[1]);
+      if (delayed == Delayed::decoding) stall(streams_[1].get());
       const bool was_ahead = ahead.use(layers_[layer].view(), [&](std::span<const std::byte> scratch, const Schedule&) {
-        if (delayed == Delayed::products) stall(streams_[0]);
+        if (delayed == Delayed::products) stall(streams_[0].get());
         record_call(layer, scratch, record);
       });
       EXPECT_EQ(was_ahead, layer < kLayers);
@@ -99,7 +91,7 @@ class DecodingAhead : public OnEachDevice {
 
   static constexpr int kRecord = (kSide + kTokens) * kSide;
   std::optional<cuda::DeviceGuard> guard_;
-  std::array<cudaStream_t, 2> streams_{};
+  std::array<cuda::OwnedStream, 2> streams_;
   Queue main_;
   std::vector<PackedMatrix> layers_;
   std::vector<DecodeAhead::Item> order_;
@@ -126,10 +118,10 @@ TEST_P(DecodingAhead, LeavesTheSlotsToTheQueueWhenItEnds) {
   const OnQueue source(mine, main_);
   run_ahead({}, Delayed::decoding, nullptr);
   copy_bytes(std::as_bytes(source.span()), slots_.data(), main_);
-  synchronize({queue.device, streams_[1]});
+  synchronize({queue.device, streams_[1].get()});
   copy_bytes(slots_.span(), reinterpret_cast<std::byte*>(source.data()), main_);
   EXPECT_TRUE(source.download() == mine);
-  EXPECT_THROW(DecodeAhead(order_, slots_.span().subspan(256), main_, streams_[1]), Error);
+  EXPECT_THROW(DecodeAhead(order_, slots_.span().subspan(256), main_, streams_[1].get()), Error);
 }
 
 TEST_P(DecodingAhead, ReplaysFromAGraph) {
@@ -139,12 +131,12 @@ TEST_P(DecodingAhead, ReplaysFromAGraph) {
     const OnQueue<Bf16> record = blank_record();
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t executable = nullptr;
-    check(cudaStreamBeginCapture(streams_[0], cudaStreamCaptureModeGlobal), "starting a capture");
+    check(cudaStreamBeginCapture(streams_[0].get(), cudaStreamCaptureModeGlobal), "starting a capture");
     run_ahead(calls, Delayed::products, record.data());
-    check(cudaStreamEndCapture(streams_[0], &graph), "ending a capture");
+    check(cudaStreamEndCapture(streams_[0].get(), &graph), "ending a capture");
     check(cudaGraphInstantiate(&executable, graph), "instantiating a graph");
     for (int replay = 0; replay < 2; ++replay) {
-      check(cudaGraphLaunch(executable, streams_[0]), "replaying a graph");
+      check(cudaGraphLaunch(executable, streams_[0].get()), "replaying a graph");
       EXPECT_TRUE(record.download() == expected) << ::testing::PrintToString(calls);
     }
     cudaGraphExecDestroy(executable);

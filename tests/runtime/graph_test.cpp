@@ -22,9 +22,8 @@ void multiply_back_and_forth(const PackedView& matrix, Bf16* first, Bf16* second
 
 TEST_F(GpuGraph, ReplaysDependentProductsWithPdlAsTheyRunOneByOne) {
   const cuda::DeviceGuard guard(queue.device);
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
-  const Queue side{queue.device, stream};
+  const cuda::OwnedStream stream = cuda::create_stream(cudaStreamNonBlocking);
+  const Queue side{queue.device, stream.get()};
   const PackedMatrix packed = matrix_of("gaussian", kSide, kSide).pack(Layout::huffman, side);
   const std::vector<Bf16> start = synthetic_weights("gaussian", kTokens, kSide, 2);
 
@@ -39,17 +38,16 @@ TEST_F(GpuGraph, ReplaysDependentProductsWithPdlAsTheyRunOneByOne) {
     schedule.pdl = true;
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t executable = nullptr;
-    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "starting a capture");
+    check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeGlobal), "starting a capture");
     multiply_back_and_forth(packed.view(), replayed.data(), between.data(), schedule, workspace, side);
-    check(cudaStreamEndCapture(stream, &graph), "ending a capture");
+    check(cudaStreamEndCapture(stream.get(), &graph), "ending a capture");
     ASSERT_TRUE(replayed.download() == start) << "a kernel escaped the capture";
     check(cudaGraphInstantiate(&executable, graph), "instantiating a graph");
-    check(cudaGraphLaunch(executable, stream), "replaying a graph");
+    check(cudaGraphLaunch(executable, stream.get()), "replaying a graph");
     EXPECT_TRUE(replayed.download() == plain.download()) << describe(schedule, Layout::huffman);
     cudaGraphExecDestroy(executable);
     cudaGraphDestroy(graph);
   }
-  cudaStreamDestroy(stream);
 }
 
 }  // namespace
