@@ -87,7 +87,7 @@ test-vllm: all
 	$(VLLM_BIN)/python -m pip install --quiet --disable-pip-version-check uv
 	$(VLLM_INSTALL) '$(VLLM)' -r scripts/requirements-vllm.txt --override scripts/requirements-vllm.txt
 	$(VLLM_INSTALL) --no-build-isolation --editable . -C wheel.cmake=false
-	$(VLLM_BIN)/python -m pytest python/tests/test_vllm.py
+	$(VLLM_BIN)/python -m pytest python/tests/test_vllm*.py
 
 lint: configure .venv/.test-installed
 	@scripts/apt-install.sh $(LINT_PACKAGES)

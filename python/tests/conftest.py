@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import warnings
@@ -54,6 +55,28 @@ def llama(tmp_path_factory):
 
     torch.manual_seed(0)  # This runs before `seeded`.
     return save_and_pack(small_model(tie_word_embeddings=True, num_hidden_layers=2), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def private_vllm(tmp_path_factory):
+    """A vLLM that reports to nobody, listens on loopback alone, and leaves the user's cache as it is."""
+    if importlib.util.find_spec("vllm") is None:
+        pytest.skip("needs vLLM: run `make test-vllm`")
+    settings = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("cache")),
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        yield
 
 
 def as_bf16_chat_model(source, folder):

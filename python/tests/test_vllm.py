@@ -1,184 +1,26 @@
 """The plugin in the real vLLM, judged by transformers' BF16 model. `make test-vllm` runs this."""
 
-import contextlib
 import gc
-import importlib.metadata
-import json
-import os
 import shutil
-import signal
-import socket
-import subprocess
-import sys
-import time
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import welter
 import welter.torch as wt
 from support import (
-    ARCHITECTURES,
     assert_near,
     assert_same_bits,
     edit_config,
     flip_bit,
-    logits_of,
-    random_tokens,
     save_and_pack,
     small_model,
 )
+from vllm_support import assert_same_logits, centred_logits, engine, load, weights_of, with_outliers
 
-vllm = pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
-
-load = AutoModelForCausalLM.from_pretrained
-TOKENS = random_tokens(batch=1, length=12)
-SMALL_ENGINE = {"max_model_len": 128, "max_num_seqs": 4, "kv_cache_memory_bytes": 64 << 20}
-SMALL_ENGINE["gpu_memory_utilization"] = 0.1  # vLLM would not start beside anything else on the GPU.
-
-
-@pytest.fixture(scope="module", autouse=True)
-def private_vllm(tmp_path_factory):
-    """It reports to nobody, listens on loopback alone, and leaves the user's cache as it is."""
-    settings = {
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("cache")),
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in settings.items():
-            patch.setenv(name, value)
-        yield
-
-
-class Probe:
-    """Methods that vLLM adds to each of its workers."""
-
-    def save_weights(self, folder):
-        model = self.model_runner.get_model()
-        packed = {
-            name: (weight.unpack().cpu(), weight._storage.info.layout)
-            for name, weight in model.named_parameters()
-            if isinstance(weight, wt.PackedTensor)
-        }
-        torch.save((packed, wt.weight_bytes(model)), Path(folder) / f"rank{self.rank}.pt")
-
-    def products_that_agree(self, mode):
-        """For each packed layer: with PyTorch's product if `mode` is "exact", and otherwise with a larger batch."""
-        agree = []
-        for layer in self.model_runner.get_model().modules():
-            if isinstance(weight := getattr(layer, "weight", None), wt.PackedTensor):
-                x = torch.randn(70, weight.shape[1], device=weight.device).bfloat16()
-                expected = x[:4] @ weight.unpack().t() if mode == "exact" else layer.quant_method.apply(layer, x)[:4]
-                agree.append(torch.equal(layer.quant_method.apply(layer, x[:4]), expected))
-        return agree
-
-
-@contextlib.contextmanager
-def engine(folder, layout=None, welter=None, **options):
-    from vllm.distributed import cleanup_dist_env_and_memory
-
-    ranks = options.get("tensor_parallel_size", 1)
-    if 0 < torch.cuda.device_count() < ranks:
-        pytest.skip(f"needs {ranks} GPUs")
-    defaults = SMALL_ENGINE | {"enforce_eager": True, "skip_tokenizer_init": True, "max_logprobs": -1}
-    if asked := (welter or {}) | ({} if layout is None else {"layout": layout}):
-        options["additional_config"] = {"welter": asked}
-    llm = None
-    try:
-        llm = vllm.LLM(str(folder), worker_extension_cls="test_vllm.Probe", **defaults | options)
-        yield llm
-    finally:
-        if llm is not None:
-            llm.llm_engine.engine_core.shutdown()
-        cleanup_dist_env_and_memory()
-
-
-def weights_of(llm, folder):
-    """For each rank, its packed weights as {name: (values, layout)}, and the bytes of all its weights."""
-    llm.collective_rpc("save_weights", args=(str(folder),))
-    return [torch.load(file) for file in sorted(folder.glob("rank*.pt"))]
-
-
-def centred_logits(llm, **options):
-    """After each prefix of the prompt, which meets products of several token counts."""
-    prompts = [{"prompt_token_ids": TOKENS[0, :length].tolist()} for length in range(1, TOKENS.shape[1] + 1)]
-    sampling = vllm.SamplingParams(max_tokens=1, temperature=0, logprobs=-1, detokenize=False)
-    outputs = [result.outputs[0].logprobs[0] for result in llm.generate(prompts, sampling, use_tqdm=False, **options)]
-    logprobs = torch.tensor([[output[token].logprob for token in range(len(output))] for output in outputs])
-    return logprobs - logprobs.mean(1, keepdim=True)
-
-
-def assert_same_logits(llm, reference, **options):
-    expected = logits_of(reference, TOKENS)[0].float()
-    assert_near(centred_logits(llm, **options), expected - expected.mean(1, keepdim=True))
-
-
-def test_a_server_completes_from_a_real_bundle(real_model, real_bundle, tmp_path):
-    """With vLLM's defaults, so compiled, in its own processes, and with no word of Welter on the command line."""
-    import openai
-
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", real_bundle, "--host=127.0.0.1", f"--port={port}"]
-    command += [f"--{name}={value}" for name, value in SMALL_ENGINE.items()]
-    server = subprocess.Popen(command, env=server_environment(tmp_path), start_new_session=True)
-    try:
-        deadline = time.monotonic() + 900
-        while not is_listening(port):
-            assert server.poll() is None and time.monotonic() < deadline
-            time.sleep(1)
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
-        request = {"model": str(real_bundle), "temperature": 0, "max_tokens": 8}
-        (completion,) = client.completions.create(prompt="One, two, three, four,", logprobs=1, **request).choices
-        question = [{"role": "user", "content": "What is the capital of France?"}]
-        (answer,) = client.chat.completions.create(messages=question, **request).choices
-    finally:
-        server.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            server.wait(30)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-
-    tokens = AutoTokenizer.from_pretrained(real_model)("One, two, three, four," + completion.text, return_tensors="pt")
-    logprobs = logits_of(load(real_model), tokens.input_ids)[0, -9:-1].float().log_softmax(-1)
-    chosen = logprobs.gather(1, tokens.input_ids[0, -8:, None])[:, 0]
-    assert completion.text.startswith(" five, six")
-    assert completion.logprobs.token_logprobs == pytest.approx(chosen.tolist(), abs=0.1)
-    assert "Paris" in answer.message.content
-
-
-def test_the_serving_benchmark_gets_long_prompts_answered(tmp_path):
-    """In a new process, where no BF16 product has run before."""
-    script = Path(__file__).parents[1] / "benchmarks/serving.py"
-    command = [sys.executable, script, "--shape=tiny", "--contenders=palette", "--concurrency=2", "--requests=2"]
-    command += ["--kv-cache-memory-bytes=268435456", "--gpu-memory-utilization=0.1", "--enforce-eager"]
-    output = subprocess.run(command, env=server_environment(tmp_path), check=True, stdout=subprocess.PIPE).stdout
-    row = json.loads(output.splitlines()[-1])
-    assert row["tokens_per_second"] > 0 and row["cache_tokens"] == 262144
-
-
-def server_environment(folder):
-    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-    if not list(importlib.metadata.distributions(name="vllm")):  # The CPU build's command looks itself up by this name.
-        (folder / "vllm.dist-info").mkdir()
-        (folder / "vllm.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {vllm.__version__.split('+')[0]}+cpu")
-        environment["PYTHONPATH"] = os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])
-    return environment
-
-
-def is_listening(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
+pytestmark = pytest.mark.usefixtures("private_vllm")
 
 
 @pytest.fixture(scope="module")
@@ -215,53 +57,12 @@ def test_each_rank_packs_its_merged_slices_of_real_weights(real_cut, ranks, tmp_
         assert weight_bytes < 0.87 * wt.weight_bytes(reference) / ranks  # Layouts pad 576 columns to 640.
 
 
-EXPERTS = {
-    "mixtral": ("mixtral", {}, {}),
-    "stacked_checkpoint": ("qwen3_moe", {"save_original_format": False}, {}),
-    "tensor_parallel": ("mixtral", {}, {"tensor_parallel_size": 2}),
-    "expert_parallel": ("qwen3_moe", {}, {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
-}
-
-
-@pytest.mark.parametrize("case", EXPERTS)
-def test_experts(case, tmp_path):
-    architecture, save_options, options = EXPERTS[case]
-    reference = small_model(architecture, initializer_range=0.05)  # So that the experts weigh in the logits.
-    with engine(save_and_pack(reference, tmp_path, **save_options)[1], **options) as llm:
-        assert_same_logits(llm, reference)
-        held = weights_of(llm, tmp_path)
-    parts = [values for packed, _ in held for name, (values, _) in packed.items() if name.endswith("w2_weight")]
-    joined = torch.cat(parts, 0 if case == "expert_parallel" else 2)
-    assert_same_bits(joined, reference.model.layers[0].mlp.experts.down_proj)
-
-
 @pytest.mark.parametrize("architecture", ["qwen2", "gemma3_text", "phi3", "gpt2"])
 def test_other_architectures(architecture, tmp_path):
     reference = small_model(architecture, **({"n_positions": 128} if architecture == "gpt2" else {}))
     with engine(save_and_pack(reference, tmp_path)[1]) as llm:
         assert_same_logits(llm, reference)
         assert weights_of(llm, tmp_path)[0][1] < 0.82 * wt.weight_bytes(reference)
-
-
-_SHARED = {"num_hidden_layers": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "initializer_range": 0.05}
-# Each has a shared expert. The first has latent attention too, and the second linear attention.
-HYBRIDS = {
-    "deepseek_v3": {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
-    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "q_lora_rank": 256, "num_key_value_heads": 4},
-    "qwen3_next": {"num_experts": 4, "shared_expert_intermediate_size": 128}
-    | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4},
-}
-
-
-@pytest.mark.parametrize("architecture", HYBRIDS)
-def test_hybrid_architectures_match_vllms_own_bf16(architecture, tmp_path):
-    config = AutoConfig.for_model(architecture, **ARCHITECTURES["llama"] | _SHARED | HYBRIDS[architecture])
-    original, bundle = save_and_pack(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), tmp_path)
-    with engine(original) as llm:
-        expected = centred_logits(llm)
-    with engine(bundle) as llm:
-        assert_near(centred_logits(llm), expected)
-        assert any("shared_expert" in name for name in weights_of(llm, tmp_path)[0][0])
 
 
 def test_compiled_graphs_from_the_cache_serve_other_weights(tmp_path, monkeypatch):
@@ -410,12 +211,6 @@ def test_swiglu_moves_into_the_product_only_where_it_is_all_that_follows(llama, 
         assert_same_logits(llm, load(llama[0]))
 
 
-def with_outliers(model, share):
-    for weight in model.parameters():
-        weight.data[torch.rand(weight.shape) < share] *= 2**-20
-    return model
-
-
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
 def test_reloaded_weights_answer_as_a_fresh_engine_does(architecture, tmp_path):
     """From dummy weights, as a trainer starts, to larger ones, and then to ones that fit where those were."""
@@ -508,7 +303,7 @@ def test_a_delta_is_served_with_a_base_that_has_moved(llama, tmp_path):
 
 
 def test_an_older_vllm_is_refused_by_its_number(llama, monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.31.2")
+    monkeypatch.setattr("vllm.__version__", "0.31.2")
     with pytest.raises(welter.Error, match=r"needs vLLM 0\.32 to .*0\.31\.2"), engine(llama[1]):
         pass
 
