@@ -23,6 +23,15 @@ inline unsigned blocks_for(std::int64_t pieces, int per_block, std::int64_t most
   return static_cast<unsigned>(std::min(ceil_div<std::int64_t>(pieces, per_block), most));
 }
 
+/// A GPU may run code that was compiled for an older one, in which `wait_for_previous_kernel` does not wait.
+template <class... Parameters>
+bool takes_pdl(KernelPointer<Parameters...> kernel, Device device) {
+  const DeviceGuard guard(device);
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)), "reading a kernel's attributes");
+  return attributes.ptxVersion >= 90;
+}
+
 /// The kernel alone decides the parameters' types, so arguments convert to them as in any call, or do not compile.
 template <class... Parameters>
 void launch(KernelPointer<Parameters...> typed_kernel, const LaunchShape& shape, const Queue& queue,

@@ -108,10 +108,18 @@ __device__ __forceinline__ void send(float4 values, int rank, bool is_own, Share
       : "memory");
 }
 
-/// Lets the stream's next kernel start, if it was launched with programmatic dependence.
-__device__ __forceinline__ void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+/// Lets the stream's next kernel start, if it was launched with programmatic dependence. Nothing before Hopper.
+__device__ __forceinline__ void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 /// Waits until the stream's previous kernel has finished and its writes are visible. Free after a plain launch.
-__device__ __forceinline__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 }  // namespace welter::cuda::ptx
