@@ -1,6 +1,7 @@
 """The manual's tables, each made from files in docs/results/. A table's first row is its heading."""
 
 import json
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -12,6 +13,8 @@ Table = list[list[str]]
 
 LAYOUTS = ("palette", "huffman")
 BANDS = {"1 to 64": (1, 64), "65 to 128": (65, 128), "129 to 256": (129, 256), "257 and more": (257, 1 << 16)}
+# Below this many weights, the fixed costs of a launch show in its time.
+SMALL_WEIGHTS = 1 << 25
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> dict[Any, list[Row]]:
@@ -33,6 +36,10 @@ def span(values: Iterable[float]) -> str:
 
 def shape_of(row: Row) -> str:
     return f"{row['out_features']}x{row['in_features']}"
+
+
+def size_of(shape: str) -> str:
+    return "small" if math.prod(map(int, shape.split("x"))) < SMALL_WEIGHTS else "large"
 
 
 def rule_rows(rows: list[Row], layout: str, pdl: bool, mode: str = "fast") -> list[Row]:
@@ -140,28 +147,35 @@ class Tables:
         )
         return [["Step", "BF16, ms", *(f"`{model}`" for model in models)], *lines]
 
-    def sweep(self, name: str = "sweep", launch: str = "pdl") -> Table:
-        """For each layout and shape, by band of tokens. `launch` is "pdl" or "plain"."""
-        rows, pdl = self._rows(name), {"pdl": True, "plain": False}[launch]
-        lines = (
-            [f"`{layout}`", shape, *by_band(own, "speedup_over_cublas")]
-            for layout in LAYOUTS
-            for shape, own in grouped(rule_rows(rows, layout, pdl), shape_of).items()
-        )
-        return [["Layout", "Shape", *BANDS], *lines]
+    def logits(self, name: str = "model") -> Table:
+        """How far logits lie from those of BF16 without merged projections, as a share of their norm."""
+        steps, models = self._steps(name), ("bf16-merged", *LAYOUTS)
+        if not all("bf16" in rows for rows in steps.values()):
+            raise ValueError(f"{name}.json lacks the model bf16, so its distances are from another")
+        lines = ([title, *(f"{rows[it]['logits_difference']:.1%}" for it in models)] for title, rows in steps.items())
+        return [["Step", *models], *lines]
 
-    def bands(self, name: str = "sweep") -> Table:
-        """As `sweep`, over all shapes together, for each layout, mode and way of launching that was timed."""
-        rows = self._rows(name)
-        products = matching(rows, subject="product", default=True)
+    def sweep(self, name: str = "sweep") -> Table:
+        """For each layout, size of matrix and way of launching, by band of tokens."""
+        sizes = grouped(matching(self._rows(name), subject="product"), lambda row: size_of(shape_of(row)))
         lines = (
-            [
-                f"`{layout}`" + ("" if mode == "fast" else f", {mode}") + (", with PDL" if pdl else ""),
-                *by_band(rule_rows(rows, layout, pdl, mode), "speedup_over_cublas"),
-            ]
-            for layout, mode, pdl in grouped(products, lambda row: (row["layout"], row.get("mode", "fast"), row["pdl"]))
+            [f"`{layout}`", size, launch, *by_band(rule_rows(rows, layout, launch == "PDL"), "speedup_over_cublas")]
+            for layout in LAYOUTS
+            for size, rows in sizes.items()
+            for launch in ("PDL", "plain")
         )
-        return [["Tokens", *BANDS], *lines]
+        return [["Layout", "Matrices", "Launch", *BANDS], *lines]
+
+    def modes(self, name: str = "invariant") -> Table:
+        """For each layout and mode without PDL, over all shapes together, in the bands that were timed."""
+        rows = self._rows(name)
+        lines = (
+            [f"`{layout}`", mode, *by_band(rule_rows(rows, layout, False, mode), "speedup_over_cublas")]
+            for layout in LAYOUTS
+            for mode in ("fast", "batch-invariant")
+        )
+        columns = [column for column in zip(["Layout", "Mode", *BANDS], *lines, strict=True) if any(column[1:])]
+        return [list(line) for line in zip(*columns, strict=True)]
 
     def rule(self, name: str = "rule") -> Table:
         """The built-in rule's time over that of the best candidate, both with PDL."""
@@ -250,9 +264,9 @@ class Tables:
         rows = [row for row in self._rows(name) if "shape" in row]
         if not all(row["equal"] for row in rows):
             raise ValueError(f"{name}.json holds outputs that differ from BF16's")
-        shapes = grouped(rows, lambda row: (row["layout"], row["shape"]))
-        lines = ([f"`{layout}`", shape, *by_band(own, "exact_speedup")] for (layout, shape), own in shapes.items())
-        return [["Layout", "Shape", *BANDS], *lines]
+        sizes = grouped(rows, lambda row: (row["layout"], size_of(row["shape"])))
+        lines = ([f"`{layout}`", size, *by_band(own, "exact_speedup")] for (layout, size), own in sizes.items())
+        return [["Layout", "Matrices", *BANDS], *lines]
 
     def experts(self, name: str = "experts") -> Table:
         lines = (
@@ -297,8 +311,7 @@ class Tables:
     def cpu(self, *names: str) -> Table:
         lines = (
             [
-                "Intel Xeon" if "Xeon" in row["cpu"] else row["cpu"],
-                row["isa"]["torch"],
+                f"{'Xeon' if 'Xeon' in row['cpu'] else row['cpu'].removeprefix('AMD ')}, {row['isa']['torch']}",
                 str(row["threads"]),
                 str(row["tokens"]),
                 *(f"{row['microseconds'][control] / 1e3:.1f}" for control in ("torch", "dense")),
@@ -307,7 +320,7 @@ class Tables:
             for name in names or ("cpu-xeon", "cpu-epyc", "cpu-epyc-avx2")
             for row in self._rows(name)
         )
-        heading = ["Processor", "Path", "Threads", "Tokens", "PyTorch, ms", "`dense`, ms", "`palette`", "`huffman`"]
+        heading = ["Processor", "Threads", "Tokens", "PyTorch, ms", "`dense`, ms", "`palette`", "`huffman`"]
         return [heading, *lines]
 
     def codec(self, name: str = "bundle-codec", threads: str = "1") -> Table:

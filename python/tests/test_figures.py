@@ -20,7 +20,7 @@ def figures(*arguments):
 def manual(tmp_path):
     """A made-up sweep, in which speed falls with the count of tokens."""
     ours = {"subject": "product", "weights": "gaussian", "out_features": 8, "in_features": 4, "default": True}
-    ours |= {"copies": 5, "bits_per_weight": 12}
+    ours |= {"copies": 5, "bits_per_weight": 12, "microseconds": 1}
     rows = [
         ours | {"layout": layout, "tokens": tokens, "pdl": pdl, "speedup_over_cublas": speedup}
         for layout in ("palette", "huffman")
@@ -38,16 +38,23 @@ def test_the_pages_agree_with_the_results():
     assert "<!--/-->" in readme and '.json")' in readme and "<!--/-->" in (ROOT / "docs/benchmarks.md").read_text()
 
 
+def test_no_figure_in_a_sentence_starts_a_line():
+    """Markdown takes a line that starts with a comment for HTML, and ends the paragraph there."""
+    lines = (line for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] for line in page.read_text().splitlines())
+    assert not [line for line in lines if line.startswith("<!--") and not line.endswith("-->")]
+
+
 def test_tables_cells_and_charts_follow_the_results(manual):
     page, results = manual / "README.md", manual / "docs/results/sweep.json"
     page.write_text(
-        'A <!--bands|`palette`|1 to 64-->9<!--/-->.\n<!--sweep-->\n<!--/-->\n![](a.svg "docs/results/sweep.json")\n'
+        'A <!--rule sweep|Built-in|Cases-->9<!--/-->.\n<!--sweep-->\n<!--/-->\n![](a.svg "docs/results/sweep.json")\n'
     )
     before = page.read_text()
     assert figures("--root", manual, "--check").returncode == 1 and page.read_text() == before
     assert figures("--root", manual).returncode == figures("--root", manual, "--check").returncode == 0
-    assert "-->0.71 (0.50)<!--/-->." in page.read_text()
-    assert "| `huffman` | 8x4 | 1.00 (0.50) |  |  | 0.25 (0.25) |" in page.read_text()
+    assert "-->2<!--/-->." in page.read_text()
+    assert "| `huffman` | small | PDL | 1.00 (0.50) |  |  | 0.25 (0.25) |" in page.read_text()
+    assert "| `huffman` | small | plain | 0.71 (0.50) |  |  | 0.25 (0.25) |" in page.read_text()
     assert "0.25×" in (manual / "a.svg").read_text()
     results.write_text(results.read_text().replace("0.25", "0.75"))
     stale = figures("--root", manual, "--check").stdout
@@ -70,7 +77,7 @@ def test_a_longer_wait_for_the_first_token_is_shown_as_a_loss(manual):
     [
         "<!--nothing--><!--/-->",
         "<!--sweep lost--><!--/-->",
-        "<!--bands|no|row--><!--/-->",
+        "<!--sweep|no|row--><!--/-->",
         "<!--sweep failed--><!--/-->",
         "<!--sweep--> Text",
     ],
@@ -78,7 +85,7 @@ def test_a_longer_wait_for_the_first_token_is_shown_as_a_loss(manual):
 def test_a_marker_that_cannot_be_filled_is_named_and_nothing_is_written(manual, text):
     failed = shutil.copy(manual / "docs/results/sweep.json", manual / "docs/results/failed.json")
     failed.write_text(failed.read_text().replace('"copies"', '"failure": "wrong outputs", "copies"', 1))
-    page = f"{text}\n<!--bands--><!--/-->"
+    page = f"{text}\n<!--sweep--><!--/-->"
     (manual / "README.md").write_text(page)
     result = figures("--root", manual)
     assert result.returncode == 1 and result.stderr.startswith(text.partition(">")[0])
