@@ -12,7 +12,8 @@
 #pragma GCC visibility push(default)
 namespace welter {
 
-/// One pass through a model. Two slots take turns: one is read while the other is filled.
+/// One pass through a model. Two slots take turns: one is read while the other is filled. Events keep a slot from being
+/// filled before its last reader is done.
 ///
 /// It never allocates device memory or synchronises. A CUDA graph can capture it, from construction to destruction.
 class DecodeAhead {

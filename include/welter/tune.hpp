@@ -1,4 +1,12 @@
-// Finding a plan by timing a whole step of a model. docs/tuning.md describes the search.
+// Finding a plan by timing a whole step of a model. The search has a coordinate for each layout and shape:
+//
+//  1. Take the coordinate with the most bytes. Time each of its candidates with the others fixed: pipeline, kernel,
+//     tile, ring depth, split and, for `huffman` from 64 tokens on, decoding ahead on all, a quarter or an eighth of
+//     the SMs.
+//  2. Time the fastest again, in turns with the best plan so far. It is taken only if it wins all three rounds, and by
+//     more than the noise: the spread of the first timings, and at least 0.2%.
+//  3. Go on to the next coordinate, until a whole round gains nothing or the time is up.
+//  4. Time the result against no plan in the same way, and drop it unless it wins.
 #pragma once
 
 #include <filesystem>

@@ -3,6 +3,12 @@
 // Layouts keep weights in the order that tensor cores want. The CPU leaves them so, and rearranges the activations to
 // match, which are far fewer. Four neighbouring threads of a tile hold a *pair* of rows, and 64 contiguous bytes of a
 // plane. Widening those bytes to FP32 gives *lines* of 16 values: for each thread, two of one row and two of the other.
+//
+// A CPU thread takes one band, and for each of its tiles:
+//  1. For `huffman`, turns codewords into `palette`'s 4-bit codes, with a gather for each quad of 8 or 16 lanes.
+//  2. Expands the codes to high bytes in the first-level cache, with byte shuffles for the rows' palettes, and applies
+//     the patches. Decoding a matrix shares these two steps.
+//  3. Interleaves low and high bytes in registers, widens them to FP32, and multiplies them by a group of tokens.
 #pragma once
 
 #include "layout/sections.hpp"
