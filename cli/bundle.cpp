@@ -78,8 +78,9 @@ void add_base(CLI::App* command, Options* options,
   add_repeatable(command, "--base", "BASE", options->base_paths, description);
 }
 
-Result result(const Options& options, const Report& report, const std::string& done) {
-  return {options.json ? to_json(report) : fmt::format("{}: {}", printable(done), summary(report)), report.losses};
+Result result(const Options& options, const Report& report, const std::string& done, bool is_chosen = false) {
+  if (options.json) return {to_json(report), report.losses};
+  return {fmt::format("{}: {}", printable(done), summary(report, is_chosen || !report.losses.empty())), report.losses};
 }
 
 Result run_pack(const Options& given, const Job& job, Spool& spool) {
@@ -102,8 +103,10 @@ Result run_pack(const Options& given, const Job& job, Spool& spool) {
 Result run_unpack(const Options& given, const Job& job, Spool& spool) {
   const UnpackOptions options = {given.bases(), given.only, given.salvage};
   const std::filesystem::path bundle = spool.input(given.from, job);
-  if (!is_pipe(given.to)) return result(given, unpack(bundle, given.to, job, options), "Unpacked " + given.to);
-  return result(given, unpack_to_stream(bundle, write_to_pipe, job, options), "Unpacked");
+  const bool is_piped = is_pipe(given.to);
+  const Report report =
+      is_piped ? unpack_to_stream(bundle, write_to_pipe, job, options) : unpack(bundle, given.to, job, options);
+  return result(given, report, is_piped ? "Unpacked" : "Unpacked " + given.to, !given.only.empty());
 }
 
 Result run_verify(const Options& given, const Job& job, Spool& spool) {

@@ -101,9 +101,11 @@ std::string size_text(double bytes) {
   return fmt::format("{:.1f} {}B", bytes, *prefix);
 }
 
-std::string summary(const Report& report) {
-  return fmt::format("{} file{}, {}, in {:.2f} s", report.files.size(), report.files.size() == 1 ? "" : "s",
-                     sizes_text(static_cast<double>(report.original_bytes), static_cast<double>(report.stored_bytes)),
+std::string summary(const Report& report, bool is_part) {
+  const auto original_bytes = static_cast<double>(report.original_bytes);
+  const std::string sizes =
+      is_part ? size_text(original_bytes) : sizes_text(original_bytes, static_cast<double>(report.stored_bytes));
+  return fmt::format("{} file{}, {}, in {:.2f} s", report.files.size(), report.files.size() == 1 ? "" : "s", sizes,
                      report.seconds);
 }
 

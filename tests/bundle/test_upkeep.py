@@ -143,7 +143,8 @@ def test_salvage_keeps_an_edited_side_file_from_locking_weights_in_and_passes_a_
 
 def test_only_restores_files_and_tensors_and_reads_no_others(bundle, tmp_path):
     overwrite(bundle / SECOND, 40_000)
-    welter("unpack", bundle, tmp_path / "part", "--only", "*.up", "--only", "config.*")
+    line = welter("unpack", bundle, tmp_path / "part", "--only", "*.up", "--only", "config.*").stdout
+    assert "Unpacked" in line and "stored as" not in line  # Whole files' stored size says nothing of their parts.
     assert digests(tmp_path / "part").keys() == {FIRST, SECOND, "config.json"}
     assert tensors_in(tmp_path / "part" / SECOND) == {"layer.1.up": SHARDS[SECOND]["layer.1.up"][2]}
     assert "no file's path and no tensor" in welter("unpack", bundle, tmp_path / "no", "--only", "up", status=1).stderr
