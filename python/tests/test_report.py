@@ -1,8 +1,11 @@
 import base64
 import json
+import math
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
+from itertools import combinations
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ from safetensors.torch import save_file
 import welter
 from welter import cli
 from welter.report._results import read_results
-from welter.report._verdict import judge
+from welter.report._verdict import judge, judge_serving
 
 HOSTILE = '</td><script>alert("$x^$")</script> 層'
 
@@ -110,24 +113,63 @@ def test_a_sweep_is_one_line_for_each_layout_with_its_valley_marked(tmp_path, re
     assert "1.30× at 80 to 256 tokens; 0.61–1.30× at 272 to 1024 tokens" in page.text
     assert "16–1024" in page.text and "0.61272" in page.text and "Speed against tokens" not in page.text
     chart = base64.b64decode(page.sources[0].partition(",")[2]).decode()
-    assert (
-        "0.61×" in chart and "with PDL" in chart and "full-decode" not in chart and "palette, batch-invariant" in chart
-    )
+    assert "palette: worst 0.61× at 272" in chart and "palette, batch-invariant" in chart
+    assert "with PDL" in chart and "full-decode" not in chart
+
+
+def write_serving(path, loads, *failures):
+    """Made-up servers, laid out as serving.py writes them. A load is a model, its concurrency and its speed-up."""
+    rows = [
+        {"model": model, "concurrency": level, "tokens_per_second": 1000 * speedup, "speedup": speedup}
+        | {"first_token_ms": 20, "between_tokens_ms": 5, "cache_tokens": 400 if model == "bf16" else 500}
+        for model, level, speedup in loads
+    ]
+    run = {"command": ["python/benchmarks/serving.py"], "device": "Test GPU"}
+    path.write_text(json.dumps({"run": run, "rows": [*rows, *failures]}))
+    return path
 
 
 def test_serving_results_are_charted_by_load_with_their_losses_and_failures(tmp_path, report):
-    times = {"first_token_ms": 20, "between_tokens_ms": 5}
-    rows = [
-        {"model": model, "concurrency": level, "tokens_per_second": 1000 * speedup, "speedup": speedup} | times
-        for model, level, speedup in [("bf16", None, 1), ("palette", None, 0.97), ("palette", 8, 1.3), (HOSTILE, 8, 1)]
-    ]
-    path = tmp_path / "serving.json"
-    path.write_text(json.dumps({"run": {"device": "Test GPU"}, "rows": [*rows, {"model": "x", "error": "no start"}]}))
+    loads = [("bf16", None, 1), ("bf16", 8, 1), ("palette", None, 0.97), ("palette", 8, 1.3), (HOSTILE, 8, 1)]
+    path = write_serving(tmp_path / "serving.json", loads, {"model": "x", "error": "no start"})
     assert report(path) == (0, "")
     page = Page(tmp_path / "serving.html")
     assert len(page.sources) == 4 and "script" not in page.tags and "x: no start" in page.text
     cells = "".join(page.text.split())
     assert cells.index("8palette1,3001.3020.05.00") < cells.index("nolimitpalette9700.97")
+    assert "palette against BF16: throughput 0.97–1.30× (least with no limit)" in page.text
+    assert "room in the KV cache 1.25×" in page.text
+
+
+@pytest.mark.parametrize(
+    ("loads", "headline"),
+    [
+        (
+            [("palette", 1, 1.3), ("palette", 8, 0.9), ("palette+kv", 1, 1.2), ("palette+kv", 8, 1.1)],
+            "pays: palette+kv",
+        ),
+        ([("palette", 1, 0.9), ("palette", 8, 1.1), ("huffman", 1, 1.3), ("huffman", 8, 0.9)], "pays in part"),
+        ([("huffman", 1, 1.3), ("huffman", 8, 1.01)], "under 1 of the 2 loads"),
+        ([("palette", 1, 0.9), ("glyd", 1, 1.3), ("dense", 1, 1.1)], "does not pay"),
+        ([("palette", 32, 1.3)], "No verdict"),
+    ],
+)
+def test_the_verdict_on_serving_counts_only_our_packed_models_beside_bf16(tmp_path, loads, headline):
+    path = write_serving(tmp_path / "serving.json", [("bf16", 1, 1), ("bf16", 8, 1), *loads])
+    assert headline in judge_serving(*read_results([path]).servings).headline
+
+
+def test_a_run_in_which_no_server_started_shows_why(tmp_path, report):
+    assert report(write_serving(tmp_path / "serving.json", [], {"model": "bf16", "error": "no start"})) == (0, "")
+    assert all(words in Page(tmp_path / "serving.html").text for words in ("No verdict", "bf16: no start"))
+
+
+def test_no_two_contenders_have_colours_that_look_alike(tmp_path, report):
+    models = ("bf16", "palette", "huffman", "palette+kv", "huffman+kv", "glyd")
+    assert report(write_serving(tmp_path / "serving.json", [(model, 1, 1) for model in models])) == (0, "")
+    chart = base64.b64decode(Page(tmp_path / "serving.html").sources[0].partition(",")[2]).decode()
+    colours = {bytes.fromhex(it) for it in re.findall(r"stroke: #(\w{6}); stroke-width: 1.5", chart)}
+    assert len(colours) == len(models) and all(math.dist(*pair) > 60 for pair in combinations(colours, 2))
 
 
 def test_a_killed_run_keeps_its_finished_rows(tmp_path):

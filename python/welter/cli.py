@@ -102,7 +102,7 @@ def _text_commands() -> ModuleType:
 
 def _report(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="welter report", description=_COMMANDS["report"][0])
-    parser.add_argument("results", type=Path, nargs="+", help="JSON files from `welter bench` and `welter inspect`")
+    parser.add_argument("results", type=Path, nargs="+", help="JSON from bench, inspect, serving.py and peers.py")
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: the first file's name, ending in .html")
     options = parser.parse_args(arguments)
     try:
@@ -118,7 +118,7 @@ def _report(arguments: list[str]) -> None:
 _COMMANDS: dict[str, tuple[str, Callable[[list[str]], None]]] = {
     "generate": ("Generate text from a bundle, then print the speed and the memory used", _generate),
     "chat": ("Hold a conversation with a bundle, a line at a time", _chat),
-    "report": ("Turn the results of bench and inspect into one HTML page", _report),
+    "report": ("Turn the results of bench, inspect and serving.py into one HTML page", _report),
 }
 
 

@@ -1,1 +1,1 @@
-"""`welter report`: one self-contained HTML page from the JSON of `welter bench` and `welter inspect`."""
+"""`welter report`: one self-contained HTML page from the JSON of Welter's benchmarks and of `welter inspect`."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from welter.report._results import FEW_COUNTS, Load, Model, Run, Serving, Timing
 
@@ -18,6 +19,8 @@ STYLE: Any = {
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
+    # For series that COLOURS does not name. Matplotlib's own first two are `palette`'s and `huffman`'s.
+    "axes.prop_cycle": cycler(color=["#aa3377", "#117733", "#ddaa33", "#332288", "#44aa99", "#661100"]),
     "grid.color": "#e8e8e8",
     "font.size": 9,
     "legend.fontsize": 8,
@@ -43,6 +46,8 @@ COLOURS = {
     "palette-transcode": "#009e73",
     "exponent-decode": "#cc79a7",
 }
+# What fits across a chart. A legend's key takes as much room as six.
+LEGEND_LETTERS = 92
 
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
@@ -114,8 +119,9 @@ def _chart(caption: str, draw: Callable[..., None], *data: object) -> Chart:
         figure = Figure(figsize=(5.6, 3.6), layout="constrained")
         axes = figure.add_subplot()
         draw(axes, *data)
-        if axes.get_legend_handles_labels()[0]:
-            figure.legend(loc="outside lower center", ncols=3)
+        if labels := axes.get_legend_handles_labels()[1]:
+            columns = max(1, min(len(labels), LEGEND_LETTERS // (max(map(len, labels)) + 6)))
+            figure.legend(loc="outside lower center", ncols=columns)
         figure.savefig(image, format="svg", metadata={"Date": None})
     return Chart(caption, "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode())
 
@@ -154,8 +160,7 @@ def _draw_sweep(axes: Any, timings: list[Timing], baseline: str) -> None:
         if plain and layout != "dense":
             worst = min(plain.items(), key=lambda point: point[1])
             axes.plot(*worst, "o", markersize=4, color=line.get_color())
-            below = {"xytext": (0, -12), "textcoords": "offset points", "ha": "center"}
-            axes.annotate(f"{worst[1]:.2f}×", worst, color=line.get_color(), **below)
+            line.set_label(f"{line.get_label()}: worst {worst[1]:.2f}× at {worst[0]}")
     if any(timing.pdl for timing in timings):
         axes.plot([], [], "--", color="#555555", linewidth=1, label="with PDL")
     _set_token_axes(axes, timings, baseline)
@@ -182,6 +187,7 @@ def _draw_serving(axes: Any, loads: list[Load], figure: str, unit: str) -> None:
     # With no limit, requests queue for a hundred times as long as a prompt takes.
     scale = {"yscale": "log"} if figure == "first_token_ms" else {"ylim": (0, None)}
     axes.set(xlabel="Concurrent requests", ylabel=unit, **scale)
+    axes.yaxis.set_major_formatter("{x:,g}")
 
 
 def _draw_energy(axes: Any, timings: list[Timing]) -> None:

@@ -7,7 +7,7 @@ import jinja2
 from welter import Error
 from welter.report import _charts
 from welter.report._results import read_results
-from welter.report._verdict import judge
+from welter.report._verdict import judge, judge_serving
 
 MOST_LISTED = 1000
 
@@ -21,7 +21,7 @@ def write_report(inputs: list[Path], output: Path) -> None:
     )
     environment.filters["fixed"] = lambda value, digits=2: "" if value is None else f"{value:,.{digits}f}"
     page = environment.get_template("page.html").render(
-        results=results, charts=_charts, judge=judge, most_listed=MOST_LISTED
+        results=results, charts=_charts, judge=judge, judge_serving=judge_serving, most_listed=MOST_LISTED
     )
     with output.open("x", encoding="utf-8", errors="backslashreplace") as file:
         file.write(page)

@@ -156,13 +156,13 @@ def read_results(paths: list[Path]) -> Results:
                 _add_run(results, path, document, is_whole)
             elif document["rows"] and all("package" in row for row in document["rows"]):
                 results.peers += [_peer(document["run"], row) for row in document["rows"]]
-            elif any("concurrency" in row for row in document["rows"]):
+            elif _is_serving(document):
                 results.servings.append(_serving(path, document))
             else:
                 raise ValueError(f"its format is not {BENCH_FORMAT}")
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise Error(f"{path} is not the JSON of `welter bench` or `welter inspect`: {cause}") from error
+            raise Error(f"{path} is not the JSON of bench, inspect, serving.py or peers.py: {cause}") from error
     return results
 
 
@@ -222,7 +222,7 @@ def _with_mode(row: Json, key: str) -> str:
 
 def _summary(row: Json) -> Summary:
     figures = (_optional(row, key) for key in ("geometric_mean_speedup", "worst_speedup", "worst_tokens"))
-    tokens = f"{int(row['first_tokens'])}–{int(row['last_tokens'])}"
+    tokens = "–".join(dict.fromkeys(str(int(row[key])) for key in ("first_tokens", "last_tokens")))
     return Summary(_matrix(row), _with_mode(row, "layout"), bool(row["pdl"]), tokens, *figures)
 
 
@@ -262,6 +262,12 @@ def _model(path: Path, document: Json) -> Model:
             )
         )
     return Model(path.name, _number(document["original_bytes"]), _number(document["stored_bytes"]), tensors)
+
+
+def _is_serving(document: Json) -> bool:
+    """By its command too, since no row has a load if no server started."""
+    command = document["run"].get("command") or [""]
+    return Path(command[0]).name == "serving.py" or any("concurrency" in row for row in document["rows"])
 
 
 def _serving(path: Path, document: Json) -> Serving:
