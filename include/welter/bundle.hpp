@@ -175,6 +175,9 @@ class TensorReader {
   void read_rows(std::size_t tensor, std::uint64_t first_row, std::uint64_t row_count, std::span<std::byte> out,
                  const Queue& queue = {}) const;
 
+  /// The same for several tensors, which lie end to end in `out`. Small ones decode far sooner so than one by one.
+  void read_together(std::span<const std::size_t> tensors, std::span<std::byte> out, const Queue& queue = {}) const;
+
   /// Checks the tensors that are not blobs. For callers that read the files through another safetensors parser.
   void verify_plain_tensors() const;
 

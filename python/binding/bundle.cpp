@@ -90,6 +90,11 @@ void bind_reader(nb::module_& module) {
           },
           "tensor"_a, "out"_a, "out_bytes"_a, "queue"_a, WithoutGil())
       .def(
+          "read_together",
+          [](const TensorReader& reader, const std::vector<std::size_t>& tensors, Address out, std::size_t out_bytes,
+             const Queue& queue) { reader.read_together(tensors, span_at(out, out_bytes), queue); },
+          "tensors"_a, "out"_a, "out_bytes"_a, "queue"_a, WithoutGil())
+      .def(
           "read_rows",
           [](const TensorReader& reader, std::size_t tensor, std::uint64_t first_row, std::uint64_t row_count,
              Address out, std::size_t out_bytes,

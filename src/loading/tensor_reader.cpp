@@ -187,6 +187,36 @@ void TensorReader::read_rows(std::size_t tensor, std::uint64_t first_row, std::u
   state_->read(tensor, first_row * row_bytes, row_count * row_bytes, out, queue);
 }
 
+void TensorReader::read_together(std::span<const std::size_t> tensors, std::span<std::byte> out,
+                                 const Queue& queue) const {
+  std::vector<std::uint64_t> starts = {0};
+  for (const std::size_t tensor : tensors) starts.push_back(starts.back() + state_->entry(tensor).type.bytes());
+  require_size(out, starts.back());
+  const auto read_alone = [&](std::size_t at) {
+    read(tensors[at], out.subspan(starts[at], starts[at + 1] - starts[at]), queue);
+  };
+  try {
+    std::vector<bundle::Piece> all;
+    for (std::size_t at = 0; at < tensors.size(); ++at) {
+      const State::Place place = state_->places[tensors[at]];
+      const std::uint64_t bytes = starts[at + 1] - starts[at];
+      std::vector<bundle::Piece> pieces = place.file->pieces(*place.tensor, 0, bytes);
+      const auto is_inside = [&](const bundle::Piece& piece) {
+        return bundle::Overlap(piece, bytes).bytes == piece.original_bytes;
+      };
+      if (!std::ranges::all_of(pieces, is_inside)) {  // The rest of such a piece would land on its neighbours.
+        read_alone(at);
+        continue;
+      }
+      for (bundle::Piece& piece : pieces) piece.output_offset += static_cast<std::int64_t>(starts[at]);
+      all.insert(all.end(), pieces.begin(), pieces.end());
+    }
+    state_->decoder.decode(all, out, queue);
+  } catch (const codec::Damaged&) {
+    for (std::size_t at = 0; at < tensors.size(); ++at) read_alone(at);  // The damaged one throws under its name.
+  }
+}
+
 void TensorReader::verify_plain_tensors() const {
   bundle::Work work({});
   for (const bundle::TensorFile& file : state_->files) {

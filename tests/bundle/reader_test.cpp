@@ -89,6 +89,25 @@ TEST_P(Reader, GivesAnyRangeOfRows) {
   }
 }
 
+TEST_P(Reader, GivesSeveralTensorsEndToEnd) {
+  const std::vector<TestTensor> tensors = {{"long", {"BF16", {700'001}}, weights(700'001)},
+                                           {"flag", {"U8", {3}}, noise(3)},
+                                           {"plain", {"BF16", {9000}}, weights(9000, 2)},
+                                           {"empty", {"BF16", {0}}, {}},
+                                           {"short", {"BF16", {40'000}}, weights(40'000, 3)}};
+  const std::vector<std::size_t> order = {4, 0, 2, 3, 4, 1, 0};
+  for (const TensorReader& reader : {packed_reader(tensors, {"flag", "plain"}), TensorReader(source)}) {
+    ByteVector expected;
+    std::vector<std::size_t> indices;
+    for (const std::size_t at : order) {
+      codec::ByteWriter(expected).append(tensors[at].data);
+      indices.push_back(reader.find(tensors[at].name));
+    }
+    EXPECT_TRUE(decoded(expected.size(), [&](auto out) { reader.read_together(indices, out, queue); }) == expected);
+    EXPECT_FAILS(reader.read_together(indices, {}, queue), "must have");
+  }
+}
+
 TEST_P(Reader, DecodesABlobOfMoreBatchesThanAreInFlight) {
   // Chunks of each codec, in a cycle that no batch is a multiple of.
   constexpr std::size_t kChunk = 1 << 20;

@@ -1,9 +1,7 @@
-"""A checkpoint's tensors, in the order of its files, each decoded as late or as early as is quickest."""
+"""A checkpoint's tensors, each decoded as late or as early as is quickest."""
 
 import collections
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,56 +9,52 @@ from vllm.config import get_current_vllm_config
 
 from welter.torch._deferred import defer
 from welter.torch._files import StoredTensor, stored_tensors
+from welter.torch._native import queue_on
 from welter.vllm._options import asked_of
 
 # A read's latency, not its size, sets the time of a matrix below this. A mixture of experts has thousands.
-_SMALL_BYTES = 8 << 20
-_THREADS = 4
-_TENSORS_AHEAD = 32
+_SMALL_BYTES = 32 << 20
+# vLLM keeps all that it is given of a layer until the layer is complete, other ranks' slices too.
+_MOST_LAYER_BYTES = 4 << 30
 
 
 def read_checkpoint(files: list[str]) -> Iterator[tuple[str, Tensor]]:
     """Matrices stay on disk until vLLM copies its slice of them, which it does once their layer is complete.
 
-    A single rank needs all of each, so there the small ones are decoded ahead, several at a time.
+    But where this rank needs a part of every expert, a layer's small ones are decoded in one read.
     """
     engine = get_current_vllm_config()
-    base, device = asked_of(engine).get("base"), torch.empty(0, device=engine.device_config.device).device
-    is_alone = engine.parallel_config.world_size_across_dp == 1
-    reader = _ThreadReader(lambda: stored_tensors(files, base), device)
-    ahead: collections.deque[tuple[str, Tensor | Future[Tensor]]] = collections.deque()
-
-    def take() -> tuple[str, Tensor]:
-        name, pending = ahead.popleft()
-        tensor = pending.result() if isinstance(pending, Future) else pending
-        if tensor.is_cuda:
-            tensor.record_stream(torch.cuda.current_stream(device))
-        return name, tensor
-
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for name, stored in stored_tensors(files, base).items():
-            if stored.dtype != torch.bfloat16 or len(stored.shape) < 2:
-                ahead.append((name, stored.read(torch.device("cpu"))))
-            elif is_alone and ".experts." in name and 2 * stored.shape.numel() <= _SMALL_BYTES:
-                ahead.append((name, pool.submit(reader.read, name)))
-            else:
-                ahead.append((name, defer(stored)))
-            if len(ahead) > _TENSORS_AHEAD:
-                yield take()
-        while ahead:
-            yield take()
+    tensors, parallel = stored_tensors(files, asked_of(engine).get("base")), engine.parallel_config
+    has_every_expert = parallel.pipeline_parallel_size == 1 and not parallel.enable_expert_parallel
+    layers = _layers_of_small_experts(tensors) if has_every_expert else {}
+    grouped = {name for names in layers.values() for name in names}
+    for name, stored in tensors.items():
+        if name in layers:
+            yield from _read_together({each: tensors[each] for each in layers[name]}, engine.device_config.device)
+        elif name not in grouped:
+            # gpt-oss zeroes a stack of biases in place, on all ranks but one.
+            is_matrix = _is_matrix(stored) and not name.endswith("bias")
+            yield name, defer(stored) if is_matrix else stored.read(torch.device("cpu"))
 
 
-class _ThreadReader(threading.local):
-    """A reader serves a GPU one tensor at a time, so each thread has its own, and its own stream."""
+def _is_matrix(stored: StoredTensor) -> bool:
+    return stored.dtype == torch.bfloat16 and len(stored.shape) >= 2
 
-    def __init__(self, open_tensors: Callable[[], dict[str, StoredTensor]], device: torch.device) -> None:
-        self._open_tensors, self._device = open_tensors, device
-        self._tensors: dict[str, StoredTensor] = {}
 
-    def read(self, name: str) -> Tensor:
-        if not self._tensors:
-            self._tensors = self._open_tensors()
-            if self._device.type == "cuda":
-                torch.cuda.set_stream(torch.cuda.Stream(self._device))
-        return self._tensors[name].read(self._device)
+def _layers_of_small_experts(tensors: dict[str, StoredTensor]) -> dict[str, list[str]]:
+    """The names of each one's matrices, or stacks of them, under the first of those names."""
+    layers = collections.defaultdict(list)
+    for name, stored in tensors.items():
+        if ".experts." in name and _is_matrix(stored) and 2 * stored.shape[-2:].numel() <= _SMALL_BYTES:
+            layers[name.partition(".experts.")[0]].append(name)
+    fit = (names for names in layers.values() if sum(2 * tensors[n].shape.numel() for n in names) <= _MOST_LAYER_BYTES)
+    return {names[0]: names for names in fit}
+
+
+def _read_together(tensors: dict[str, StoredTensor], device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    shapes = [stored.shape for stored in tensors.values()]
+    values = torch.empty(sum(shape.numel() for shape in shapes), dtype=torch.bfloat16, device=device)
+    reader, indices = next(iter(tensors.values())).open_reader(), [stored.index for stored in tensors.values()]
+    reader.read_together(indices, values.data_ptr(), values.nbytes, queue_on(values.device))
+    for name, part, shape in zip(tensors, values.split([shape.numel() for shape in shapes]), shapes, strict=True):
+        yield name, part.view(shape)
