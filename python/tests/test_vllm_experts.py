@@ -1,17 +1,16 @@
 """Mixtures of experts in the real vLLM. `make test-vllm` runs this."""
 
+import copy
+import json
+
 import pytest
+import safetensors.torch
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from support import (
-    ARCHITECTURES,
-    assert_near,
-    assert_same_bits,
-    save_and_pack,
-    small_model,
-)
-from vllm_support import assert_same_logits, centred_logits, engine, weights_of
+import welter
+from support import ARCHITECTURES, assert_near, assert_same_bits, flip_bit, logits_of, save_and_pack, small_model
+from vllm_support import TOKENS, assert_same_logits, centred_logits, engine, load, weights_of
 
 pytestmark = pytest.mark.usefixtures("private_vllm")
 
@@ -55,3 +54,110 @@ def test_hybrid_architectures_match_vllms_own_bf16(architecture, tmp_path):
     with engine(bundle) as llm:
         assert_near(centred_logits(llm), expected)
         assert any("shared_expert" in name for name in weights_of(llm, tmp_path)[0][0])
+
+
+def gpt_oss():
+    """Its gates are large enough to be clamped, and its biases weigh in the logits."""
+    sizes = {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 192}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt_oss", **ARCHITECTURES["llama"] | sizes))
+    for layer in model.model.layers:
+        layer.mlp.experts.gate_up_proj_bias.data.normal_(std=4)
+        layer.mlp.experts.down_proj_bias.data.normal_(std=0.5)
+        layer.mlp.experts.gate_up_proj.data *= 4
+    return model.bfloat16().eval()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_gpt_oss_loads_and_reloads_packed(ranks, tmp_path):
+    first, second = (save_and_pack(gpt_oss(), tmp_path / name) for name in ("first", "second"))
+    with engine(first[1], tensor_parallel_size=ranks) as llm:
+        assert_same_logits(llm, load(first[0]))
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second[1])})
+        llm.reset_prefix_cache()
+        assert_same_logits(llm, load(second[0]))
+        held = weights_of(llm, tmp_path)
+    parts = [packed["model.layers.1.mlp.experts.routed_experts.w13_weight"][0] for packed, _ in held]
+    assert_same_bits(torch.cat(parts, 1), load(second[0]).model.layers[1].mlp.experts.gate_up_proj.mT)
+
+
+def test_damage_among_experts_is_reported_under_its_tensors_name(tmp_path):
+    bundle = save_and_pack(small_model("qwen3_moe", num_experts=16), tmp_path)[1]
+    flip_bit(bundle / "model.safetensors")
+    with pytest.raises(welter.Error, match=r"experts\.\d+\.\w+_proj.* is damaged"), engine(bundle):
+        pass
+
+
+def with_adapted_experts(model, folder, rank=8):
+    """Writes a random adapter in the form that vLLM expects for this model, and returns a copy with it merged in."""
+    merged, tensors = copy.deepcopy(model), {}
+    for index, layer in enumerate(merged.model.layers):
+        experts, prefix = layer.mlp.experts, f"base_model.model.model.layers.{index}.mlp.experts"
+        if experts.is_transposed:
+            stacks = {".base_layer": experts.gate_up_proj.data.mT, "": experts.down_proj.data.mT}
+        else:
+            gate, up = experts.gate_up_proj.data.chunk(2, dim=1)
+            stacks = {"gate_proj": gate, "up_proj": up, "down_proj": experts.down_proj.data}
+        for name, stack in stacks.items():
+            count, height, width = stack.shape
+            a, b = torch.randn(count, rank, width).bfloat16() / 4, torch.randn(count, height, rank).bfloat16() / 16
+            stack += b @ a
+            if experts.is_transposed:
+                factors = {f"{prefix}{name}": (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))}
+            else:
+                factors = {f"{prefix}.{expert}.{name}": (a[expert], b[expert]) for expert in range(count)}
+            for module, pair in factors.items():
+                tensors |= {f"{module}.lora_{side}.weight": each.clone() for side, each in zip("AB", pair, strict=True)}
+    folder.mkdir()
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"r": rank, "lora_alpha": rank, "target_modules": ["experts"]}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return merged
+
+
+@pytest.fixture
+def lora_kernels(monkeypatch):
+    """vLLM's CPU build has none for experts, so there these stand in for them."""
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+
+    def terms(wrapper, x, a_stacks, b_stacks, ids):
+        slots = wrapper.token_lora_indices[: len(ids), None].expand_as(ids)
+        parts = [b[slots, ids] @ (a[slots, ids] @ x.unsqueeze(-1)) for a, b in zip(a_stacks, b_stacks, strict=True)]
+        return torch.cat(parts, dim=2).squeeze(-1) * (slots >= 0).unsqueeze(-1)
+
+    def add_w13(wrapper, y, x, a_stacks, b_stacks, ids, *args, **kwargs):
+        y += terms(wrapper, x.unsqueeze(1), a_stacks, b_stacks, ids)
+        return None, ids, None, None
+
+    def add_w2(wrapper, y, x, a_stacks, b_stacks, weights, order, ids, *args, **kwargs):
+        y += terms(wrapper, x.view(*ids.shape, -1), a_stacks, b_stacks, ids) * weights.unsqueeze(-1)
+
+    monkeypatch.setattr(PunicaWrapperCPU, "add_lora_w13", add_w13)
+    monkeypatch.setattr(PunicaWrapperCPU, "add_lora_w2", add_w2)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])
+def test_adapters_apply_to_packed_experts(architecture, lora_kernels, tmp_path):
+    """Two adapters and none, in one batch. On a GPU both models decode in graphs, and the first is compiled."""
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    base = gpt_oss() if architecture == "gpt_oss" else small_model(architecture, initializer_range=0.05)
+    references = [base, *(with_adapted_experts(base, tmp_path / name) for name in "12")]
+    requests = [None, *(LoRARequest(name, int(name), str(tmp_path / name)) for name in "12")]
+    options = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8, "enforce_eager": not torch.cuda.is_available()}
+    if architecture == "gpt_oss":
+        options["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    prompt, sampling = TOKENS[0].tolist(), SamplingParams(max_tokens=16, seed=0, logprobs=-1, detokenize=False)
+    with engine(save_and_pack(base, tmp_path)[1], **options) as llm:
+        results = llm.generate([{"prompt_token_ids": prompt}] * 3, sampling, lora_request=requests, use_tqdm=False)
+        ((packed, _),) = weights_of(llm, tmp_path)
+    assert sum(name.endswith(("w13_weight", "w2_weight")) for name in packed) == 2 * len(base.model.layers)
+
+    for result, own in zip(results, references, strict=True):
+        (output,) = result.outputs
+        actual = torch.tensor([[step[token].logprob for token in range(len(step))] for step in output.logprobs])
+        for reference in references:
+            expected = logits_of(reference, torch.tensor([prompt + list(output.token_ids)]))[0, len(prompt) - 1 : -1]
+            errors = (actual - expected).std(dim=1) / expected.std(dim=1)
+            # Not at every step: a rounding can tip a router to another expert.
+            assert errors.quantile(0.8) < 0.03 if reference is own else errors.min() > 0.1

@@ -33,6 +33,7 @@ from welter.torch._routing import Routing
 from welter.vllm._model import Packer
 from welter.vllm._options import logger
 from welter.vllm._weights import LayerWeight
+from welter.vllm._whole_writes import catch_whole_writes
 
 
 def method_for(layer: nn.Module, prefix: str, options: Options, config: Any, engine: Any) -> Any:
@@ -49,12 +50,13 @@ def method_for(layer: nn.Module, prefix: str, options: Options, config: Any, eng
         packs = packs and is_plain and layer.params_dtype == torch.bfloat16
         return WelterLinearMethod(prefix, load_format) if packs else UnquantizedLinearMethod()
     if isinstance(layer, RoutedExperts) and packs:
-        if layer.moe_config.is_lora_enabled:
-            logger.warning_once("Welter leaves experts in BF16, since vLLM's LoRA kernels read their weights.")
-            return None
         if options.mode != "fast":
             logger.warning_once("Welter leaves experts in BF16, since its product of them is not %s.", options.mode)
             return None
+        if layer.moe_config.is_lora_enabled:
+            from welter.vllm._lora import WelterAdaptedExpertsMethod
+
+            return WelterAdaptedExpertsMethod(layer.moe_config, prefix, load_format)
         return WelterExpertsMethod(layer.moe_config, prefix, load_format)
     if isinstance(layer, VocabParallelEmbedding) and packs and model.head_dtype == model.dtype:
         is_tied = (
@@ -147,6 +149,10 @@ class WelterExpertsMethod(_Method, OnlineMoEMethodBase):
         OnlineMoEMethodBase.__init__(self, moe)
         self.activation_config = ApplyMoEActivationConfig.from_configs(moe, FusedMoEQuantConfig.make())
 
+    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)
+        catch_whole_writes(layer)
+
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, *args: Any, **kwargs: Any
     ) -> tuple[int, int]:
@@ -184,6 +190,13 @@ class WelterExpertsMethod(_Method, OnlineMoEMethodBase):
             return _ops.grouped_linear(rows, layer.w13_weight_handle, routing.token_ends, width, True)
         rows = _ops.grouped_linear(rows, layer.w13_weight_handle, routing.token_ends, height, False)
         rows = routing.add_bias(rows, layer.w13_bias if self.moe.has_bias else None)
-        activated = rows.new_empty(rows.shape[0], width)
-        apply_moe_activation(layer.activation, activated, rows, activation_config=self.activation_config)
-        return activated
+        return activate(rows, layer.activation, width, self.activation_config)
+
+
+def activate(rows: Tensor, activation: Any, width: int, config: Any) -> Tensor:
+    if activation == MoEActivation.SWIGLUOAI and rows.is_cpu:  # vLLM has gpt-oss's only for GPUs.
+        gate, up = rows[:, ::2].clamp(max=7), rows[:, 1::2].clamp(-7, 7)
+        return (up + 1) * (gate * torch.sigmoid(1.702 * gate))
+    activated = rows.new_empty(rows.shape[0], width)
+    apply_moe_activation(activation, activated, rows, activation_config=config)
+    return activated
