@@ -27,6 +27,9 @@ struct KvCache {
   int heads = 0;      ///< Key-value heads.
   int head_size = 0;  ///< 64, 128 or 256.
   int layer = 0;      ///< Caches of one head size may share a pool, if each has its own number here.
+  /// Lost tokens give finite values that mean nothing, and not NaN, on which a sampler may fail. The caller must then
+  /// look at the pool's `refusals` before it trusts a result.
+  bool hides_losses = false;
 };
 
 std::size_t kv_page_bytes(int heads, int head_size);
@@ -40,15 +43,15 @@ struct KvPoolStatus {
   std::int64_t refusals = 0;  ///< How often a sheet has found the pool full.
 };
 
-/// Waits for the queue.
+/// Waits for the queue. To avoid that, copy the pool's first 16 bytes: they are `used` and `refusals`.
 KvPoolStatus kv_pool_status(const KvCache& cache, const Queue& queue);
 
 /// New tokens. Strides count values between tokens; 0 means contiguous.
 struct KvTokens {
   const Bf16* keys = nullptr;  ///< tokens x heads x head_size.
   const Bf16* values = nullptr;
-  /// Each token's page x 16 + its place in the page. A negative slot is skipped. The tokens for one page are
-  /// neighbours here and in order, which only the CPU checks.
+  /// Each token's page x 16 + its place in the page. A slot that is negative, or repeats the one before it, is
+  /// skipped. The tokens for one page are neighbours here and in order, which only the CPU checks.
   std::span<const std::int64_t> slots;
   std::int64_t key_stride = 0;
   std::int64_t value_stride = 0;
@@ -90,7 +93,7 @@ struct KvAttention {
   int window = 0;                              ///< How many tokens a query sees, with its own; 0 means all.
   float soft_cap = 0;                          ///< If not 0, a score becomes cap x tanh(score / cap).
   const float* sinks = nullptr;                ///< If given, each query head's score for a token whose value is 0.
-  int splits = 0;  ///< The parts into which a GPU cuts each sequence; 0 chooses from the sizes above.
+  int splits = 0;  ///< The parts into which a GPU cuts each sequence; 0 cuts each by its share of `lengths`.
 };
 
 /// Depends on no pointer, and may be 0.

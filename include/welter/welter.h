@@ -198,6 +198,7 @@ typedef struct welter_kv_cache {
   int32_t heads;
   int32_t head_size;
   int32_t layer;
+  int32_t hides_losses;
 } welter_kv_cache;
 
 /// What that many pages of 16 tokens take, and a pool of that many entries.

@@ -17,7 +17,8 @@ void bind_kv_cache(nb::module_& module) {
       .def(
           "__init__",
           [](KvAttention* self, Address queries, Address out, int query_heads, int sequences, Address block_table,
-             int table_pages, Address lengths, int query_tokens, float scale, int window, int splits) {
+             int table_pages, Address lengths, int query_tokens, float scale, int window, int splits,
+             Address query_starts, std::int64_t query_stride, float soft_cap, Address sinks) {
             new (self) KvAttention{.queries = pointer_at<Bf16>(queries),
                                    .out = pointer_at<Bf16>(out),
                                    .query_heads = query_heads,
@@ -26,21 +27,28 @@ void bind_kv_cache(nb::module_& module) {
                                    .table_pages = table_pages,
                                    .lengths = pointer_at<std::int32_t>(lengths),
                                    .query_tokens = query_tokens,
+                                   .query_starts = pointer_at<std::int32_t>(query_starts),
+                                   .query_stride = query_stride,
                                    .scale = scale,
                                    .window = window,
+                                   .soft_cap = soft_cap,
+                                   .sinks = pointer_at<float>(sinks),
                                    .splits = splits};
           },
           "queries"_a, "out"_a, "query_heads"_a, "sequences"_a, "block_table"_a, "table_pages"_a, "lengths"_a,
-          "query_tokens"_a, "scale"_a, "window"_a, "splits"_a);
+          "query_tokens"_a, "scale"_a, "window"_a, "splits"_a = 0, "query_starts"_a = 0, "query_stride"_a = 0,
+          "soft_cap"_a = 0.0F, "sinks"_a = 0);
 
   nb::class_<KvCache>(module, "KvCache")
       .def(
           "__init__",
           [](KvCache* self, Address pages, std::size_t pages_bytes, Address pool, std::size_t pool_bytes, int heads,
-             int head_size) {
-            new (self) KvCache{span_at(pages, pages_bytes), span_at(pool, pool_bytes), heads, head_size};
+             int head_size, int layer, bool hides_losses) {
+            new (self)
+                KvCache{span_at(pages, pages_bytes), span_at(pool, pool_bytes), heads, head_size, layer, hides_losses};
           },
-          "pages"_a, "pages_bytes"_a, "pool"_a, "pool_bytes"_a, "heads"_a, "head_size"_a)
+          "pages"_a, "pages_bytes"_a, "pool"_a, "pool_bytes"_a, "heads"_a, "head_size"_a, "layer"_a = 0,
+          "hides_losses"_a = false)
       .def(
           "pool_status",
           [](const KvCache& cache, const Queue& queue) {
@@ -50,11 +58,14 @@ void bind_kv_cache(nb::module_& module) {
           "queue"_a, WithoutGil())
       .def(
           "append",
-          [](const KvCache& cache, Address keys, Address values, Address slots, std::size_t count, const Queue& queue) {
-            kv_append(cache, {pointer_at<Bf16>(keys), pointer_at<Bf16>(values), span_at<std::int64_t>(slots, count)},
+          [](const KvCache& cache, Address keys, Address values, Address slots, std::size_t count, const Queue& queue,
+             std::int64_t key_stride, std::int64_t value_stride) {
+            kv_append(cache,
+                      {pointer_at<Bf16>(keys), pointer_at<Bf16>(values), span_at<std::int64_t>(slots, count),
+                       key_stride, value_stride},
                       queue);
           },
-          "keys"_a, "values"_a, "slots"_a, "count"_a, "queue"_a, WithoutGil())
+          "keys"_a, "values"_a, "slots"_a, "count"_a, "queue"_a, "key_stride"_a = 0, "value_stride"_a = 0, WithoutGil())
       .def(
           "read_pages",
           [](const KvCache& cache, Address pages, std::size_t count, Address keys, Address values, const Queue& queue) {
@@ -62,6 +73,18 @@ void bind_kv_cache(nb::module_& module) {
                           queue);
           },
           "pages"_a, "count"_a, "keys"_a, "values"_a, "queue"_a, WithoutGil())
+      .def(
+          "copy_pages",
+          [](const KvCache& cache, Address from, Address to, std::size_t count, const Queue& queue) {
+            kv_copy_pages(cache, span_at<std::int32_t>(from, count), span_at<std::int32_t>(to, count), queue);
+          },
+          "sources"_a, "targets"_a, "count"_a, "queue"_a, WithoutGil())
+      .def(
+          "release_pages",
+          [](const KvCache& cache, Address pages, std::size_t count, const Queue& queue) {
+            kv_release_pages(cache, span_at<std::int32_t>(pages, count), queue);
+          },
+          "pages"_a, "count"_a, "queue"_a, WithoutGil())
       .def(
           "workspace_bytes",
           [](const KvCache& cache, const KvAttention& attention, int cuda_index) {

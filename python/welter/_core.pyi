@@ -232,15 +232,31 @@ class KvAttention:
         query_tokens: int,
         scale: float,
         window: int,
-        splits: int,
+        splits: int = 0,
+        query_starts: int = 0,
+        query_stride: int = 0,
+        soft_cap: float = 0,
+        sinks: int = 0,
     ) -> None: ...
 
 class KvCache:
     def __init__(
-        self, pages: int, pages_bytes: int, pool: int, pool_bytes: int, heads: int, head_size: int
+        self,
+        pages: int,
+        pages_bytes: int,
+        pool: int,
+        pool_bytes: int,
+        heads: int,
+        head_size: int,
+        layer: int = 0,
+        hides_losses: bool = False,
     ) -> None: ...
     def pool_status(self, queue: Queue) -> tuple[int, int, int]: ...
-    def append(self, keys: int, values: int, slots: int, count: int, queue: Queue) -> None: ...
+    def append(
+        self, keys: int, values: int, slots: int, count: int, queue: Queue, key_stride: int = 0, value_stride: int = 0
+    ) -> None: ...
+    def copy_pages(self, sources: int, targets: int, count: int, queue: Queue) -> None: ...
+    def release_pages(self, pages: int, count: int, queue: Queue) -> None: ...
     def read_pages(self, pages: int, count: int, keys: int, values: int, queue: Queue) -> None: ...
     def workspace_bytes(self, attention: KvAttention, cuda_index: int) -> int: ...
     def attend(self, attention: KvAttention, workspace: int, workspace_bytes: int, queue: Queue) -> None: ...

@@ -92,8 +92,13 @@ std::span<std::byte> bytes_of(void* memory, size_t bytes, std::string_view name)
 }
 
 KvCache cache_of(const welter_kv_cache* cache) {
-  const auto& [pages, pages_bytes, pool, pool_bytes, heads, head_size, layer] = *REQUIRED(cache);
-  return {bytes_of(pages, pages_bytes, "pages"), bytes_of(pool, pool_bytes, "pool"), heads, head_size, layer};
+  const auto& [pages, pages_bytes, pool, pool_bytes, heads, head_size, layer, hides_losses] = *REQUIRED(cache);
+  return {bytes_of(pages, pages_bytes, "pages"),
+          bytes_of(pool, pool_bytes, "pool"),
+          heads,
+          head_size,
+          layer,
+          hides_losses != 0};
 }
 
 KvAttention attention_of(const welter_kv_attention* attention) {

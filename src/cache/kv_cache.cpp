@@ -69,7 +69,8 @@ PagedCache checked(const KvCache& cache) {
   const int entry_bytes = OverflowPool::entry_bytes_for(shape);
   const auto entries = static_cast<int>((cache.pool.size() - OverflowPool::kHeaderBytes) / entry_bytes);
   const auto pages = static_cast<std::int64_t>(cache.pages.size() / page_bytes);
-  return {cache.pages.data(), pages, cache.heads, shape, cache.layer, {cache.pool.data(), entries, entry_bytes}};
+  return {cache.pages.data(), pages, cache.heads, shape, cache.layer, {cache.pool.data(), entries, entry_bytes},
+          cache.hides_losses};
 }
 
 /// Checks the sizes and no pointer, and leaves the cache's memory out.
@@ -83,10 +84,11 @@ layout::AttentionJob checked_sizes(const KvCache& cache, const KvAttention& atte
     throw Error(fmt::format("{} query heads cannot share {} key-value heads", job.query_heads, cache.heads));
   }
   require_range("query_tokens", job.query_tokens, 1, INT_MAX / 2 / job.query_heads);
-  require_range("sequences", job.sequences, 0, INT_MAX / job.query_heads / job.query_tokens);
   require_range("table_pages", job.table_pages, 1, kMostTablePages);
   require_range("window", job.window, 0, INT_MAX);
   require_range("splits", job.splits, 0, kMostSplits);
+  require_range("sequences", job.sequences, 0,
+                INT_MAX / 2 / job.query_heads / job.query_tokens / std::max(job.splits, 1));
   if (!std::isfinite(job.scale)) throw Error("scale is not finite");
   if (!std::isfinite(job.soft_cap) || job.soft_cap < 0) throw Error("soft_cap is negative or not finite");
   job.query_stride = checked_stride("query_stride", job.query_stride, job.query_heads * cache.head_size);
@@ -180,7 +182,7 @@ void kv_append(const KvCache& cache, const KvTokens& tokens, const Queue& queue)
   if (!queue.device.is_cuda()) {
     PageChecker checker(job.cache);
     for (std::int64_t item = 0; item < job.items; ++item) {
-      if (job.slots[item] >= 0 && !job.continues_page(item)) checker.write(job.slots[item] / kKvPageTokens);
+      if (!job.is_skipped(item) && !job.continues_page(item)) checker.write(job.slots[item] / kKvPageTokens);
     }
   }
   run(job, queue);
@@ -237,8 +239,7 @@ void kv_attend(const KvCache& cache, const KvAttention& attention, std::span<std
   if (needed > 0) require_array("workspace", workspace.data());
   if (!queue.device.is_cuda()) return cpu::attend(job, queue);
   if constexpr (cuda::kBuilt) {
-    cuda::attend(job, cuda::attention_schedule(job, gpu_properties(queue.device)),
-                 reinterpret_cast<float*>(workspace.data()), queue);
+    cuda::attend(job, cuda::attention_schedule(job, gpu_properties(queue.device)), workspace.data(), queue);
   }
 }
 

@@ -1,4 +1,6 @@
 // Attention from the KV cache. Each warp streams its own pages through its own ring, and warps meet only at the end.
+#include <bit>
+
 #include "cuda/cache_kernels.hpp"
 #include "cuda/cache_ring.cuh"
 #include "cuda/cache_warp.cuh"
@@ -8,6 +10,7 @@ namespace welter::cuda {
 namespace {
 
 using layout::AttentionJob;
+using layout::CutSequence;
 using layout::kLanes;
 using layout::kPageTokens;
 using layout::PageShape;
@@ -24,11 +27,27 @@ WELTER_HOST_DEVICE int blocks_per_head(const AttentionJob& job, int tiles) {
   return ceil_div(job.query_tokens * job.group(), tiles * kTileQueries);
 }
 
-/// Where a query's results over the first part of its sequence lie in the workspace. Those of the other parts follow.
-__device__ float* parts_of(const AttentionJob& job, float* workspace, int splits, int sequence, int query, int head) {
-  const std::int64_t row = (std::int64_t{sequence} * job.query_tokens + query) * job.query_heads + head;
-  return workspace + row * splits * (job.cache.shape.head_size + 2);
-}
+/// What the parts leave for the merge: | how many sequences are cut | which, and how | each slot's results |
+struct Workspace {
+  std::byte* memory;
+  int cut_slots;
+
+  [[nodiscard]] __device__ int& cut_count() const { return *reinterpret_cast<int*>(memory); }
+  [[nodiscard]] __device__ CutSequence& cut(int rank) const {
+    return reinterpret_cast<CutSequence*>(memory + sizeof(int))[rank];
+  }
+
+  [[nodiscard]] WELTER_HOST_DEVICE std::size_t results_offset() const {
+    return sizeof(int) + cut_slots / 2 * sizeof(CutSequence);
+  }
+
+  /// A query's results over the first part of a sequence. Those of its other parts follow.
+  [[nodiscard]] __device__ float* results(const AttentionJob& job, const CutSequence& cut, int query, int head) const {
+    const std::int64_t row = std::int64_t{cut.first_slot} * job.query_tokens * job.query_heads +
+                             (std::int64_t{query} * job.query_heads + head) * cut.parts;
+    return reinterpret_cast<float*>(memory + results_offset()) + row * (job.cache.shape.head_size + 2);
+  }
+};
 
 __device__ __forceinline__ PartialAttention merged(const float* parts, int count, int stride, int head_size,
                                                    int channel) {
@@ -78,36 +97,42 @@ class PageLoader {
   bool is_valid_ = true;
 };
 
-/// The grid is (blocks of a head x heads x sequences, splits), so that neighbours read the same or neighbouring bytes.
+/// The grid is blocks of a head x heads x slots, so that neighbours read the same or neighbouring bytes.
 template <int HeadSize, int Tiles>
 __global__ void __launch_bounds__(kMostWarps* kLanes)
-    attend_parts(const __grid_constant__ AttentionJob job, const AttentionSchedule schedule, float* workspace) {
+    attend_parts(const __grid_constant__ AttentionJob job, const AttentionSchedule schedule,
+                 const Workspace workspace) {
   using Warp = WarpAttention<HeadSize, Tiles>;
   constexpr PageShape kShape{HeadSize};
   constexpr int kRows = Tiles * kTileQueries;
   static_assert(kRows * Warp::kResultFloats * sizeof(float) <= 2 * kShape.head_bytes());
   extern __shared__ layout::Words<4> attention_memory[];
 
-#if __CUDA_ARCH__ >= 900
-  if (schedule.splits > 1) ptx::allow_next_kernel();
-#endif
   const int head_blocks = blocks_per_head(job, Tiles);
   const int head = blockIdx.x / head_blocks % job.cache.heads;
-  const int sequence = blockIdx.x / head_blocks / job.cache.heads;
-  const QueryRows rows{job.sequence(sequence), static_cast<int>(blockIdx.x % head_blocks) * kRows, head * job.group(),
-                       job.group()};
+  const int slot = blockIdx.x / head_blocks / job.cache.heads;
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  const layout::Part part = schedule.cutter.part(job.lengths, slot);
+  if (workspace.cut_slots > 0 && threadIdx.x == 0 && blockIdx.x == slot * job.cache.heads * head_blocks) {
+    if (slot == 0) workspace.cut_count() = part.cut_sequences;
+    if (part.parts > 1 && slot == part.first_slot) workspace.cut(part.rank) = part;
+  }
+  if (part.sequence < 0) return;
+  const QueryRows rows{job.sequence(part.sequence), static_cast<int>(blockIdx.x % head_blocks) * kRows,
+                       head * job.group(), job.group()};
   if (!rows.has(0)) return;
 
   const int first_page = job.first_seen(rows.sequence.position(0)) / kPageTokens;
   const int end_page = ceil_div(rows.sequence.length, kPageTokens);
-  const int part_pages = ceil_div(end_page - first_page, schedule.splits);
-  const int part_begin = first_page + blockIdx.y * part_pages;
+  const int part_pages = ceil_div(end_page - first_page, part.parts);
+  const int part_begin = first_page + (slot - part.first_slot) * part_pages;
   const int part_end = min(end_page, part_begin + part_pages);
 
   const int warp = threadIdx.x / kLanes;
   const int stride_bytes = warp_bytes(kShape, schedule.stages);
   std::byte* planes = reinterpret_cast<std::byte*>(attention_memory) + warp * stride_bytes;
-  PageLoader loader(job.cache, job.pages_of(sequence), head, part_begin + warp, part_end, schedule.warps);
+  PageLoader loader(job.cache, job.pages_of(part.sequence), head, part_begin + warp, part_end, schedule.warps);
   Warp attention(job, rows);
   const PageRing<kShape.head_bytes()> ring(planes + 2 * kShape.correction_bytes(), schedule.stages);
   WELTER_KEEP_LOOP
@@ -130,101 +155,103 @@ __global__ void __launch_bounds__(kMostWarps* kLanes)
   for (int index = threadIdx.x; index < kRows * HeadSize && rows.has(index / HeadSize); index += blockDim.x) {
     const int row = index / HeadSize;
     const int channel = index % HeadSize;
-    const PartialAttention part = merged(reinterpret_cast<const float*>(attention_memory) + row * Warp::kResultFloats,
+    const PartialAttention mine = merged(reinterpret_cast<const float*>(attention_memory) + row * Warp::kResultFloats,
                                          schedule.warps, stride_bytes / 4, HeadSize, channel);
-    if (schedule.splits == 1) {
+    if (part.parts == 1) {
       job.output(rows.sequence.first_query + rows.query(row), rows.head(row))[channel] =
-          rounded(job.result(part, rows.head(row)));
+          rounded(job.result(mine, rows.head(row)));
       continue;
     }
-    float* to = parts_of(job, workspace, schedule.splits, sequence, rows.query(row), rows.head(row)) +
-                blockIdx.y * Warp::kResultFloats;
-    to[channel] = part.sum;
+    float* to =
+        workspace.results(job, part, rows.query(row), rows.head(row)) + (slot - part.first_slot) * Warp::kResultFloats;
+    to[channel] = mine.sum;
     if (channel == 0) {
-      to[HeadSize] = part.peak;
-      to[HeadSize + 1] = part.weight;
+      to[HeadSize] = mine.peak;
+      to[HeadSize + 1] = mine.weight;
     }
   }
 }
 
-constexpr int kMergeWarps = 8;
+constexpr int kMostMergeThreads = 256;
 
-/// A block has 32 channels of one query. Its warps share the parts out, so that few loads wait for one another.
-__global__ void __launch_bounds__(kMergeWarps* kLanes)
-    merge_parts(const __grid_constant__ AttentionJob job, int splits, float* workspace) {
-  __shared__ float shares[kMergeWarps][3][kLanes];
+/// Few enough to wait beside the parts' blocks, and to cost little when nothing is cut.
+constexpr int kMostMergedAtOnce = 16;
+
+/// A block has `channels` channels of one query, for some of the cut sequences. Each channel's threads share the parts
+/// out, so that few loads wait for one another.
+__global__ void __launch_bounds__(kMostMergeThreads)
+    merge_parts(const __grid_constant__ AttentionJob job, int channels, const Workspace workspace) {
+  __shared__ float shares[3][kMostMergeThreads];
   const int head = blockIdx.x % job.query_heads;
-  const int query = blockIdx.x / job.query_heads % job.query_tokens;
-  const int index = blockIdx.x / job.query_heads / job.query_tokens;
-  const int warps = blockDim.x / kLanes;
-  const int warp = threadIdx.x / kLanes;
-  const int lane = threadIdx.x % kLanes;
-  const int channel = blockIdx.y * kLanes + lane;
+  const int query = blockIdx.x / job.query_heads;
+  const int ways = blockDim.x / channels;
+  const int way = threadIdx.x / channels;
+  const int channel = blockIdx.y * channels + threadIdx.x % channels;
   const int head_size = job.cache.shape.head_size;
-  const layout::SequenceView sequence = job.sequence(index);
-#if __CUDA_ARCH__ >= 900
+  ptx::allow_next_kernel();  // Before the wait, so that the next product loads its weights while the parts end.
   ptx::wait_for_previous_kernel();
-#endif
-  PartialAttention whole = merged(parts_of(job, workspace, splits, index, query, head) + warp * (head_size + 2),
-                                  ceil_div(splits - warp, warps), warps * (head_size + 2), head_size, channel);
-  shares[warp][0][lane] = whole.peak;
-  shares[warp][1][lane] = whole.weight;
-  shares[warp][2][lane] = whole.sum;
-  __syncthreads();
-  if (warp > 0 || query >= sequence.queries) return;
-  for (int other = 1; other < warps; ++other) {
-    whole.merge({shares[other][0][lane], shares[other][1][lane], shares[other][2][lane]});
+  const int cut_count = workspace.cut_count();
+  for (int rank = blockIdx.z; rank < cut_count; rank += gridDim.z) {
+    const CutSequence cut = workspace.cut(rank);
+    const layout::SequenceView sequence = job.sequence(cut.sequence);
+    PartialAttention whole = merged(workspace.results(job, cut, query, head) + way * (head_size + 2),
+                                    ceil_div(cut.parts - way, ways), ways * (head_size + 2), head_size, channel);
+    __syncthreads();
+    shares[0][threadIdx.x] = whole.peak;
+    shares[1][threadIdx.x] = whole.weight;
+    shares[2][threadIdx.x] = whole.sum;
+    __syncthreads();
+    if (way > 0 || query >= sequence.queries) continue;
+    for (int other = threadIdx.x + channels; other < blockDim.x; other += channels) {
+      whole.merge({shares[0][other], shares[1][other], shares[2][other]});
+    }
+    job.output(sequence.first_query + query, head)[channel] = rounded(job.result(whole, head));
   }
-  job.output(sequence.first_query + query, head)[channel] = rounded(job.result(whole, head));
 }
 
-KernelPointer<AttentionJob, AttentionSchedule, float*> parts_kernel(int head_size, int tiles) {
+KernelPointer<AttentionJob, AttentionSchedule, Workspace> parts_kernel(int head_size, int tiles) {
   if (head_size == 64) return tiles == 1 ? &attend_parts<64, 1> : &attend_parts<64, 2>;
   if (head_size == 128) return tiles == 1 ? &attend_parts<128, 1> : &attend_parts<128, 2>;
   return &attend_parts<256, 1>;
 }
 
-/// A GPU may run code that was compiled for an older one, which would not wait for the parts.
-bool merge_takes_pdl(Device device) {
-  const DeviceGuard guard(device);
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, &merge_parts), "reading a kernel's attributes");
-  return attributes.ptxVersion >= 90;
-}
-
 }  // namespace
 
 AttentionSchedule attention_schedule(const AttentionJob& job, const GpuProperties& gpu) {
-  AttentionSchedule schedule;
   // Two tiles of the widest heads would not fit in registers.
-  schedule.tiles = job.query_tokens * job.group() > kTileQueries && job.cache.shape.head_size < 256 ? 2 : 1;
-  while (schedule.warps * warp_bytes(job.cache.shape, schedule.stages) > gpu.shared_bytes_per_block)
-    schedule.warps /= 2;
-  const int window_pages = job.window > 0 ? (job.window - 1) / kPageTokens + 2 : job.table_pages;
-  const int blocks = std::max(1, job.sequences * job.cache.heads * blocks_per_head(job, schedule.tiles));
-  const int worth_cutting = std::min(job.table_pages, window_pages) / schedule.warps;
-  schedule.splits =
-      job.splits > 0 ? job.splits : std::max(1, std::min(2 * gpu.multiprocessors / blocks, worth_cutting));
-  return schedule;
+  const int tiles = job.query_tokens * job.group() > kTileQueries && job.cache.shape.head_size < 256 ? 2 : 1;
+  const int stages = 2;
+  int warps = 4;
+  while (warps * warp_bytes(job.cache.shape, stages) > gpu.shared_bytes_per_block) warps /= 2;
+  const int wave_parts = std::max(1, 2 * gpu.multiprocessors / (job.cache.heads * blocks_per_head(job, tiles)));
+  return {tiles, warps, stages, {job, wave_parts, warps}};
 }
 
 std::size_t attention_workspace_bytes(const AttentionJob& job, const AttentionSchedule& schedule) {
-  if (schedule.splits == 1) return 0;
-  return sizeof(float) * job.sequences * job.query_tokens * job.query_heads * schedule.splits *
-         (job.cache.shape.head_size + 2);
+  const Workspace workspace{nullptr, schedule.cutter.cut_slots()};
+  if (workspace.cut_slots == 0) return 0;
+  return workspace.results_offset() +
+         sizeof(float) * workspace.cut_slots * job.query_tokens * job.query_heads * (job.cache.shape.head_size + 2);
 }
 
-void attend(const AttentionJob& job, const AttentionSchedule& schedule, float* workspace, const Queue& queue) {
+void attend(const AttentionJob& job, const AttentionSchedule& schedule, std::byte* memory, const Queue& queue) {
   const PageShape shape = job.cache.shape;
-  const dim3 grid(job.sequences * job.cache.heads * blocks_per_head(job, schedule.tiles), schedule.splits);
+  const Workspace workspace{memory, schedule.cutter.cut_slots()};
+  const bool pdl = takes_pdl(&merge_parts, queue.device);
+  const dim3 grid(schedule.cutter.slots() * job.cache.heads * blocks_per_head(job, schedule.tiles));
   launch(parts_kernel(shape.head_size, schedule.tiles),
-         {grid, schedule.warps * kLanes, schedule.warps * warp_bytes(shape, schedule.stages)}, queue, job, schedule,
-         workspace);
-  if (schedule.splits == 1) return;
-  const dim3 queries(job.sequences * job.query_tokens * job.query_heads, shape.head_size / kLanes);
-  const int warps = std::min(kMergeWarps, ceil_div(schedule.splits, 4));
-  launch(&merge_parts, {.grid = queries, .threads = warps * kLanes, .pdl = merge_takes_pdl(queue.device)}, queue, job,
-         schedule.splits, workspace);
+         {.grid = grid,
+          .threads = schedule.warps * kLanes,
+          .shared_bytes = schedule.warps * warp_bytes(shape, schedule.stages),
+          .pdl = pdl},
+         queue, job, schedule, workspace);
+  if (workspace.cut_slots == 0) return;
+  const int ways =
+      std::min<int>(kMostMergeThreads / kLanes, std::bit_ceil<unsigned>(ceil_div(schedule.cutter.usual_parts(), 4)));
+  const int channels = std::min(shape.head_size, kMostMergeThreads / ways);
+  const dim3 queries(job.query_tokens * job.query_heads, shape.head_size / channels,
+                     std::min(job.sequences, kMostMergedAtOnce));
+  launch(&merge_parts, {.grid = queries, .threads = ways * channels, .pdl = pdl}, queue, job, channels, workspace);
 }
 
 }  // namespace welter::cuda

@@ -1,7 +1,7 @@
 // The KV cache's kernels, for the host to enqueue.
 #pragma once
 
-#include "layout/cache_attention.hpp"
+#include "layout/cache_parts.hpp"
 
 namespace welter::cuda {
 
@@ -11,10 +11,10 @@ void run_on_sheets(const Job& job, const Queue& queue);
 
 /// A block has one key-value head of one part of a sequence, and up to 8 x `tiles` of the queries that share it.
 struct AttentionSchedule {
-  int tiles = 1;
-  int splits = 1;
-  int warps = 4;   ///< At most 8.
-  int stages = 2;  ///< The pages that a warp holds: 2 to 4.
+  int tiles;
+  int warps;   ///< At most 8.
+  int stages;  ///< The pages that a warp holds: 2 to 4.
+  layout::Cutter cutter;
 };
 
 /// Reads none of the job's arrays.
@@ -22,6 +22,7 @@ AttentionSchedule attention_schedule(const layout::AttentionJob& job, const GpuP
 
 std::size_t attention_workspace_bytes(const layout::AttentionJob& job, const AttentionSchedule& schedule);
 
-void attend(const layout::AttentionJob& job, const AttentionSchedule& schedule, float* workspace, const Queue& queue);
+void attend(const layout::AttentionJob& job, const AttentionSchedule& schedule, std::byte* workspace,
+            const Queue& queue);
 
 }  // namespace welter::cuda

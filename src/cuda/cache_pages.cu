@@ -1,6 +1,7 @@
 // Appending to, reading, copying and releasing the KV cache's pages: a warp for each sheet.
 #include "cuda/cache_kernels.hpp"
 #include "cuda/launch.hpp"
+#include "cuda/ptx/barrier.cuh"
 
 namespace welter::cuda {
 namespace {
@@ -13,6 +14,9 @@ __global__ void __launch_bounds__(kWarps* layout::kLanes) run_job(const Job job)
   const int warp = threadIdx.x / layout::kLanes;
   const unsigned sheet = blockIdx.x * kWarps + warp;
   const unsigned page_sheets = job.cache.page_sheets();
+  // In this order, since blocks of attention that started beside an earlier kernel would crowd the SMs freed first.
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
   if (sheet / page_sheets < job.items) {
     job(sheet / page_sheets, sheet % page_sheets, reinterpret_cast<std::byte*>(planes[warp]));
   }
@@ -22,7 +26,9 @@ __global__ void __launch_bounds__(kWarps* layout::kLanes) run_job(const Job job)
 
 template <class Job>
 void run_on_sheets(const Job& job, const Queue& queue) {
-  launch(&run_job<Job>, {blocks_for(job.items * job.cache.page_sheets(), kWarps), kWarps * layout::kLanes}, queue, job);
+  LaunchShape shape{blocks_for(job.items * job.cache.page_sheets(), kWarps), kWarps * layout::kLanes};
+  shape.pdl = takes_pdl(&run_job<Job>, queue.device);
+  launch(&run_job<Job>, shape, queue, job);
 }
 
 template void run_on_sheets(const layout::AppendJob&, const Queue&);

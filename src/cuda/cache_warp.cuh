@@ -136,6 +136,7 @@ class WarpAttention {
   /// One step of the running softmax. `operand` gets the page's weights as the next product takes them.
   __device__ __forceinline__ void weigh(int tile, const float (&products)[2][4], int position, int first_lost,
                                         Word (&operand)[2]) {
+    const float lost_score = job_.cache.hides_losses ? -INFINITY : NAN;
     float scores[4];
 #pragma unroll
     for (int index = 0; index < 4; ++index) scores[index] = job_.score(products[0][index] + products[1][index]);
@@ -144,7 +145,7 @@ class WarpAttention {
       const int token = row_ + index / 2 * 8;
       const bool is_seen =
           position + token >= first_seen_[tile][index % 2] && position + token <= last_seen_[tile][index % 2];
-      scores[index] = !is_seen ? -INFINITY : token < first_lost ? scores[index] : NAN;
+      scores[index] = !is_seen ? -INFINITY : token < first_lost ? scores[index] : lost_score;
     }
 #pragma unroll
     for (int side = 0; side < 2; ++side) {

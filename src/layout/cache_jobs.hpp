@@ -13,6 +13,7 @@ struct PagedCache {
   PageShape shape;
   int layer;
   OverflowPool pool;
+  bool hides_losses;
 
   [[nodiscard]] WELTER_HOST_DEVICE int page_sheets() const { return 2 * heads; }
   [[nodiscard]] WELTER_HOST_DEVICE bool has(std::int64_t page) const { return page >= 0 && page < pages; }
@@ -76,13 +77,13 @@ WELTER_HOST_DEVICE void decode_sheet(const PagedCache& cache, std::int64_t page,
   const int first_lost = cache.has(page) ? expand_corrections(sheet, cache.shape, cache.pool, plane) : 0;
   sync_lanes();
   for_lanes([&](int lane) {
-    constexpr Word kNans = 0x7fc07fc0;
+    const Word lost = cache.hides_losses ? 0 : 0x7fc07fc0;
     for (int slab = 0; slab < cache.shape.head_size / kSlabChannels; ++slab) {
       const int octet = 8 * slab + lane % 8;
       for (int token = lane / 8; token < kPageTokens; token += kLanes / 8) {
         const Octet values = unpack_octet(load_octet(sheet, plane, octet_index(token, octet)),
                                           palette_from(load<std::uint8_t>(sheet.bases, token)));
-        take(token, octet, token < first_lost ? values : Octet{{kNans, kNans, kNans, kNans}});
+        take(token, octet, token < first_lost ? values : Octet{{lost, lost, lost, lost}});
       }
     }
   });
@@ -109,14 +110,10 @@ class SheetWriter {
   }
 
   /// False if the token is lost.
-  WELTER_HOST_DEVICE bool write(int token, const Bf16* vector) {
+  WELTER_HOST_DEVICE bool write(int token, PerLane<Octet>& octets) {
     if (link_ < 0) return false;
     const auto has_octet = [&](int lane) { return lane < shape_.token_octets(); };
-    PerLane<Octet> octets{};
-    const int base = max_over_lanes([&](int lane) {
-      if (has_octet(lane)) octets[lane] = load<Octet>(reinterpret_cast<const std::byte*>(vector), lane);
-      return base_for(octets[lane]);
-    });
+    const int base = max_over_lanes([&](int lane) { return base_for(octets[lane]); });
     PerLane<Word> corrections{};
     const int misses = sum_over_lanes([&](int lane) {
       if (!has_octet(lane)) return 0;
@@ -196,18 +193,36 @@ struct AppendJob {
     return item > 0 && item < items && slots[item] % kPageTokens > 0 && slots[item - 1] == slots[item] - 1;
   }
 
+  [[nodiscard]] WELTER_HOST_DEVICE bool is_skipped(std::int64_t item) const {
+    return slots[item] < 0 || (item > 0 && slots[item - 1] == slots[item]);
+  }
+
   WELTER_HOST_DEVICE void operator()(std::int64_t item, int index, std::byte* /*plane*/) const {
-    if (slots[item] < 0) return;
+    if (is_skipped(item)) return;
     const std::int64_t page = slots[item] / kPageTokens;
     if (!cache.has(page)) return report(item);
     if (continues_page(item)) return;
-    int token = static_cast<int>(slots[item] % kPageTokens);
-    SheetWriter writer(cache, page, index, token);
-    do {
-      const Bf16* heads = index % 2 == 0 ? keys + item * key_stride : values + item * value_stride;
-      if (!writer.write(token++, heads + index / 2 * cache.shape.head_size)) report(item);
-    } while (continues_page(++item));
+    PerLane<Octet> next = vector(item, index);
+    const int count = 1 + lowest_one(lanes_where([&](int lane) { return !continues_page(item + 1 + lane); }));
+    const int first = static_cast<int>(slots[item] % kPageTokens);
+    SheetWriter writer(cache, page, index, first);
+    WELTER_KEEP_LOOP
+    for (int done = 0; done < count; ++done) {
+      PerLane<Octet> octets = next;
+      if (done + 1 < count) next = vector(item + done + 1, index);  // It arrives while this one is packed.
+      if (!writer.write(first + done, octets)) report(item + done);
+    }
     writer.finish();
+  }
+
+  [[nodiscard]] WELTER_HOST_DEVICE PerLane<Octet> vector(std::int64_t item, int index) const {
+    const Bf16* heads = index % 2 == 0 ? keys + item * key_stride : values + item * value_stride;
+    const auto* channels = reinterpret_cast<const std::byte*>(heads + index / 2 * cache.shape.head_size);
+    PerLane<Octet> octets{};
+    for_lanes([&](int lane) {
+      if (lane < cache.shape.token_octets()) octets[lane] = load<Octet>(channels, lane);
+    });
+    return octets;
   }
 
   WELTER_HOST_DEVICE void report(std::int64_t item) const {

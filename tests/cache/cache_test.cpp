@@ -5,6 +5,7 @@
 #include <random>
 
 #include "common/bf16.hpp"
+#include "layout/cache_parts.hpp"
 #include "support/on_device.hpp"
 #include "welter/error.hpp"
 #include "welter/kv_cache.hpp"
@@ -297,6 +298,15 @@ TEST_P(Cache, AFullPoolLosesOnlyTheTokensThatItNamesUntilThereIsRoom) {
   EXPECT_EQ(mirror.read_back(), Slots{});
 }
 
+TEST_P(Cache, SkipsASlotThatRepeats) {
+  Mirror mirror(64, 1, 2 * kHeads, queue);
+  Values both = values_of(Kind::noise, 8 * mirror.width, 1);
+  mirror.append({0, 1, 1, 1}, both);
+  std::copy_n(&both[2 * mirror.width], mirror.width, &mirror.keys[mirror.width]);
+  std::copy_n(&both[3 * mirror.width], mirror.width, &mirror.values[mirror.width]);
+  EXPECT_EQ(mirror.read_back(), Slots{});
+}
+
 TEST_P(Cache, LayersShareAPoolAndCannotFreeEachOthersEntries) {
   Mirror first(64, 1, 4 * kHeads, queue);
   Mirror second(64, 1, 0, queue);
@@ -322,7 +332,7 @@ TEST_P(Cache, AttentionAgreesWithFloat64AndWithItself) {
                                 .scale = kind == Kind::outliers ? 1e-7F : 0.25F * pick({0, 1}),
                                 .window = pick({0, 0, 1, 37, 128}),
                                 .soft_cap = 1.0F * pick({0, 0, 3}),
-                                .splits = pick({0, 1, 1, 3, 40})};
+                                .splits = trial % 8 == 0 ? 0 : pick({0, 1, 1, 3, 40})};
     std::vector<int> starts{0};
     for (int sequence = 0; sequence < 3; ++sequence) {
       starts.push_back(starts.back() + (trial % 2 == 0 || sequence == 2 ? attention.query_tokens : pick({0, 1})));
@@ -368,6 +378,52 @@ TEST_P(Cache, AttentionGivesNanOnlyToWhoSeesALostTokenOrAMissingPage) {
   }
 }
 
+TEST_P(Cache, HiddenLossesAreFinite) {
+  Batch batch(128, {40, 3}, Kind::outliers, queue, 0);
+  batch.mirror.cache.hides_losses = true;
+  const Values queries = values_of(Kind::gaussian, 2 * batch.mirror.width, 1);
+  for (const Bf16 value : batch.attend({.query_heads = kHeads}, queries, {0, 1, 2})) {
+    ASSERT_TRUE(std::isfinite(to_float(value)));
+  }
+  EXPECT_GT(batch.mirror.status().refusals, 0);
+}
+
+/// The parts of each sequence, after checking that the slots hold every part once and that the merge can find them.
+std::vector<int> parts_of(const std::vector<int>& lengths, int splits = 0) {
+  layout::AttentionJob job{{.sequences = static_cast<int>(lengths.size()), .table_pages = 1 << 16, .splits = splits},
+                           {}};
+  const layout::Cutter cutter(job, 33, 4);
+  std::vector<int> counts(lengths.size());
+  int cut = 0;
+  for (int slot = 0; slot < cutter.slots(); ++slot) {
+    const layout::Part part = cutter.part(lengths.data(), slot);
+    if (part.sequence < 0) continue;
+    EXPECT_EQ(slot - part.first_slot, counts[part.sequence]++);
+    if (part.parts == 1 || slot != part.first_slot) continue;
+    EXPECT_EQ(part.rank, cut++);
+    EXPECT_EQ(cutter.part(lengths.data(), slot + part.parts - 1).sequence, part.sequence);
+    EXPECT_LE(slot + part.parts, cutter.cut_slots());
+  }
+  EXPECT_THAT(counts, ::testing::Each(::testing::Gt(0)));
+  EXPECT_EQ(cutter.part(lengths.data(), 0).cut_sequences, cut);
+  return counts;
+}
+
+TEST(CacheOnCpu, CutsEachSequenceByItsShareOfTheWork) {
+  EXPECT_THAT(parts_of({32768}), ::testing::ElementsAre(33));
+  EXPECT_THAT(parts_of({200, 0}), ::testing::ElementsAre(1, 1));
+  EXPECT_THAT(parts_of({100, 100000, 0, 50000}), ::testing::ElementsAre(1, 22, 1, 11));
+  EXPECT_THAT(parts_of({100, 100000}, 3), ::testing::ElementsAre(3, 3));
+  EXPECT_THAT(parts_of(std::vector(32, 8000)), ::testing::Each(1));
+  EXPECT_THAT(parts_of(std::vector(22, 8192)), ::testing::Each(::testing::Le(2)));
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 60; ++trial) {
+    std::vector<int> lengths(1 + random() % (trial % 2 == 0 ? 40 : 150));
+    for (int& length : lengths) length = static_cast<int>(random() % (2 << random() % 18));
+    parts_of(lengths);
+  }
+}
+
 TEST(CacheOnCpu, RefusesBadCallsByName) {
   Mirror mirror(64, 2, 0, {});
   expect_refusal([] { kv_page_bytes(8, 96); }, "head size of 64, 128 or 256, not 96");
@@ -384,7 +440,7 @@ TEST(CacheOnCpu, RefusesBadCallsByName) {
 TEST(CacheOnCpu, WorksThroughTheCApi) {
   Mirror mirror(64, 2, 2 * kHeads, {});
   const welter_queue queue{WELTER_CPU, 1, nullptr};
-  welter_kv_cache cache{mirror.pages.data(), 0, mirror.pool.data(), 0, kHeads, 64, 0};
+  welter_kv_cache cache{mirror.pages.data(), 0, mirror.pool.data(), 0, kHeads, 64, 0, 0};
   ASSERT_EQ(welter_kv_cache_bytes(kHeads, 64, 2, 2 * kHeads, &cache.pages_bytes, &cache.pool_bytes), WELTER_OK);
   const Values keys = values_of(Kind::gaussian, mirror.width, 1);
   const Values values = values_of(Kind::outliers, mirror.width, 2);
