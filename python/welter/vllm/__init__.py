@@ -9,12 +9,13 @@ RANGE = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
 
 def register() -> None:
-    """Adds the quantization method "welter", and teaches vLLM's default loader to read bundles."""
+    """Adds the quantization method "welter", and the packed KV cache, and teaches vLLM's loader to read bundles."""
     try:
-        from welter.vllm import _config, _loader, _quantised
+        from welter.vllm import _cache, _config, _loader, _quantised
     except ImportError as error:  # vLLM calls this whatever it serves, and would not start.
         logging.getLogger("welter").warning("this vLLM cannot load Welter's bundles, which need %s: %s", RANGE, error)
         return
+    _cache.register()
     _config.register()
     _loader.register()
     _quantised.register()

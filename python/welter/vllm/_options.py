@@ -15,7 +15,9 @@ from welter.vllm._loader import METHOD
 
 logger = init_logger("vllm.welter")  # vLLM shows only the loggers under its own.
 
-_TYPES = {"layout": str, "exact": bool, "memory": str | int, "plan": str, "base": str}
+_WEIGHT_TYPES = {"layout": str, "exact": bool, "memory": str | int, "plan": str}
+_TYPES = _WEIGHT_TYPES | {"base": str, "kv_cache": str, "kv_pool": float | int}
+_DEFAULT_POOL_SHARE = 0.03  # It takes 1% of the cache's memory, and holds the keys of a layer or two that all overflow.
 
 
 def asked_of(engine: Any) -> dict[str, Any]:
@@ -23,20 +25,35 @@ def asked_of(engine: Any) -> dict[str, Any]:
     if not isinstance(asked, dict) or not all(isinstance(value, _TYPES.get(key, ())) for key, value in asked.items()):
         raise ValueError(
             '--additional-config takes some of {"welter": {"layout": NAME, "exact": true, "memory": SIZE, '
-            f'"plan": FILE, "base": FOLDER}}}}, not {{"welter": {asked!r}}}'
+            f'"plan": FILE, "base": FOLDER, "kv_cache": "palette", "kv_pool": SHARE}}}}, '
+            f'not {{"welter": {asked!r}}}'
         )
     return asked
 
 
 def options_of(engine: Any) -> Options:
     check_version(vllm.__version__)
-    options = Options(**{key: value for key, value in asked_of(engine).items() if key != "base"})
+    options = Options(**{key: value for key, value in asked_of(engine).items() if key in _WEIGHT_TYPES})
     if options.layout == "dense":
         return options
     _check_features(engine)
     if envs.VLLM_BATCH_INVARIANT and (options.exact or options.plan):
         raise Error('VLLM_BATCH_INVARIANT fixes the order of sums itself, so it rules out "exact" and "plan"')
     return replace(options, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT))
+
+
+def pool_share_of(engine: Any) -> float | None:
+    """The share of the KV cache's sheets that may overflow, or None if the cache is not packed."""
+    asked = asked_of(engine)
+    if "kv_cache" not in asked and "kv_pool" not in asked:
+        return None
+    check_version(vllm.__version__)
+    if asked.get("kv_cache") != "palette":
+        raise Error(f'a packed KV cache needs "kv_cache": "palette", not {asked.get("kv_cache")!r}')
+    share = asked.get("kv_pool", _DEFAULT_POOL_SHARE)
+    if isinstance(share, bool) or not 0 <= share <= 1:
+        raise Error(f'"kv_pool" is the share of the KV cache that may overflow, from 0 to 1, not {share!r}')
+    return float(share)
 
 
 def check_version(version: str) -> None:

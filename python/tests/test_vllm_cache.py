@@ -1,0 +1,258 @@
+"""The packed KV cache in the real vLLM. Every generated token is judged by transformers, which has no cache here."""
+
+import logging
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import welter
+from support import ARCHITECTURES, VOCABULARY, assert_near, logits_of, save_and_pack
+from vllm_support import engine
+
+vllm = pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
+pytestmark = pytest.mark.usefixtures("private_vllm")
+
+PACKED = {"kv_cache": "palette"}
+CHUNKED = {"max_model_len": 256, "max_num_seqs": 6, "max_num_batched_tokens": 48, "block_size": 16}
+RARE = range(VOCABULARY - 8, VOCABULARY)  # Tokens that `with_overflows` singles out.
+
+
+def model_of(architecture="llama", **overrides):
+    """Its weights are large enough that attention prefers some tokens, and weighs in the logits."""
+    settings = ARCHITECTURES["llama"] | {"num_hidden_layers": 2, "initializer_range": 0.06} | overrides
+    config = AutoConfig.for_model(architecture, **settings)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="eager").eval()
+
+
+def with_overflows(model):
+    """In the first layer, half the channels of a rare token's values are tiny. No sheet has the patches for that."""
+    table, values = model.model.embed_tokens.weight.data, model.model.layers[0].self_attn.v_proj.weight.data
+    table[RARE, 0] = 0
+    values[::2, 1:] *= 2**-40
+    table[: RARE[0], 0] = 0.1
+    model.lm_head.weight.data[RARE] = 0  # So none is generated.
+    return model
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    return folder
+
+
+def prompts_of(*lengths, shared=0, rare=False):
+    prefix = torch.randint(2, RARE[0], (shared,)).tolist()
+    prompts = [prefix + torch.randint(2, RARE[0], (length,)).tolist() for length in lengths]
+    for prompt in prompts if rare else ():
+        prompt[5::16] = [RARE[1]] * len(prompt[5::16])
+    return prompts
+
+
+def generate(llm, prompts, tokens=12):
+    sampling = vllm.SamplingParams(max_tokens=tokens, temperature=0, logprobs=-1, detokenize=False, ignore_eos=True)
+    return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+
+
+def centred(logits):
+    return logits - logits.mean(-1, keepdim=True)
+
+
+def assert_right(results, reference, tokens=12):
+    """Each step's logits are those of a float32 model that is given the same tokens."""
+    reference = reference.float()
+    for result in results:
+        (output,) = result.outputs
+        assert len(output.token_ids) == tokens
+        actual = torch.tensor([[step[token].logprob for token in range(VOCABULARY)] for step in output.logprobs])
+        expected = logits_of(reference, torch.tensor([[*result.prompt_token_ids, *output.token_ids]]))[0]
+        for step, row in zip(actual, expected[-tokens - 1 : -1], strict=True):
+            assert_near(centred(step), centred(row), tolerance=0.06)
+
+
+def scheduler_of(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def graphed():
+    """On a GPU, with vLLM's compiler and both kinds of graph."""
+    sizes = {"compilation_config": {"cudagraph_capture_sizes": [4, 8, 48]}}
+    return sizes | {"enforce_eager": False} if torch.cuda.is_available() else {}
+
+
+@pytest.fixture
+def log(caplog):
+    logger = logging.getLogger("vllm.welter")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def small_scratch(monkeypatch):
+    """It then holds little more than a step's tokens."""
+    monkeypatch.setattr("welter.vllm._cache._batch.SCRATCH_TOKENS", 0)
+
+
+@pytest.mark.parametrize("runner", ["default", pytest.param("older", marks=pytest.mark.gpu)])
+def test_chunks_prefixes_and_preemption_with_packed_weights(runner, tmp_path, small_scratch, monkeypatch):
+    if runner == "older":
+        monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+    model = with_overflows(model_of())
+    options = CHUNKED | graphed() | {"num_gpu_blocks_override": 24, "disable_log_stats": False}
+    with engine(save_and_pack(model, tmp_path)[1], welter=PACKED | {"kv_pool": 1}, **options) as llm:
+        assert_right(generate(llm, prompts_of(1, 7, 16, 33, 230, 2, 17)), model)
+        results = generate(llm, prompts_of(3, 20, 9, 40, 1, shared=70, rare=True))
+        assert_right(results, model)
+        assert min(result.num_cached_tokens for result in results[1:]) == 64
+        assert_right(generate(llm, prompts_of(*[50] * 6, rare=True), 40), model, 40)
+        (preemptions,) = (metric.value for metric in llm.get_metrics() if metric.name == "vllm:num_preemptions")
+        assert preemptions > 0
+
+
+def test_a_new_prompt_decodes_no_page(tmp_path, monkeypatch):
+    from welter.vllm._cache._backend import PackedAttention
+
+    model = model_of()
+    with engine(saved(model, tmp_path), welter=PACKED) as llm:
+        monkeypatch.delattr(PackedAttention, "_attend_to_context")
+        assert_right(generate(llm, prompts_of(40, 3, 70)), model)
+
+
+ARCHITECTURE_CASES = {
+    "gemma2": {"head_dim": 256, "sliding_window": 24, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
+    "qwen3": {"head_dim": 128, "num_key_value_heads": 1},
+}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURE_CASES)
+def test_windows_soft_caps_and_head_sizes(architecture, tmp_path, small_scratch):
+    model = model_of(architecture, **ARCHITECTURE_CASES[architecture])
+    with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED | {"block_size": 32}) as llm:
+        assert_right(generate(llm, prompts_of(5, 200, 31) + prompts_of(9, 30, shared=70)), model)
+
+
+def test_sinks(tmp_path, small_scratch, monkeypatch):
+    """Llama is given them, since vLLM runs the models that have their own only on a GPU."""
+    from transformers.models.llama import modeling_llama
+    from vllm.model_executor.models import llama as code
+
+    def with_sinks(*args, attention=code.Attention, **kwargs):
+        return attention(*args, **kwargs, sinks=torch.tensor(sinks))
+
+    def eager(module, query, key, value, mask, scaling, **_):
+        key, value = (array.repeat_interleave(2, 1) for array in (key, value))
+        scores = query @ key.mT * scaling + mask
+        scores = torch.cat([scores, torch.tensor(sinks).view(1, 4, 1, 1).expand(1, 4, scores.shape[2], 1)], -1)
+        return (scores.softmax(-1)[..., :-1] @ value).transpose(1, 2), None
+
+    sinks, model = [5.0, -1.0, 3.0, 6.0], model_of()
+    monkeypatch.setattr(code, "Attention", with_sinks)
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", eager)
+    with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED) as llm:
+        assert_right(generate(llm, prompts_of(5, 200, 31)), model)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_speculation(method, tmp_path, small_scratch):
+    """The draft model is the target itself, so its drafts are accepted if its own cache is right."""
+    model = model_of()
+    source = {"prompt_lookup_min": 1, "prompt_lookup_max": 2} if method == "ngram" else {"model": str(tmp_path)}
+    options = {"speculative_config": {"method": method, "num_speculative_tokens": 3} | source}
+    with engine(saved(model, tmp_path), welter=PACKED, disable_log_stats=False, **CHUNKED | graphed() | options) as llm:
+        assert_right(generate(llm, prompts_of(5, 226, 100, 31), 30), model, 30)
+        counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
+    drafted, accepted = (counts[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))
+    assert drafted > 0 and (method == "ngram" or accepted > 0.7 * drafted)
+
+
+def test_a_hybrid_model_shares_parts_of_blocks(tmp_path, monkeypatch):
+    """Values that all overflow show whether a copied page has entries of its own."""
+    from welter.vllm._cache._store import Store
+
+    copies = []
+    monkeypatch.setattr(Store, "copy", lambda *args, copy=Store.copy: copies.append(copy(*args)))
+    layers = {"layer_types": ["linear_attention", "full_attention"], "num_experts": 2}
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "moe_intermediate_size": 128}
+    model = model_of("qwen3_next", **layers, **heads, num_experts_per_tok=2, shared_expert_intermediate_size=128)
+    model.model.layers[1].self_attn.v_proj.weight.data[::2] *= 2**-40
+    options = {"max_model_len": 1024, "enable_prefix_caching": True, "prefix_match_unit": 32}
+    with engine(saved(model, tmp_path), welter=PACKED | {"kv_pool": 1}, **options) as llm:
+        first = prompts_of(70, 400)
+        assert_right(generate(llm, first), model)
+        results = generate(llm, [prompt + more for prompt in first for more in prompts_of(9, 40)])
+        assert_right(results, model)
+        assert copies and all(result.num_cached_tokens for result in results)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_full_pool_fails_only_the_request_that_cannot_fit_alone(ranks, tmp_path, log):
+    """A page of a rare prompt takes one entry for each head, and the pool has ten for each."""
+    model = with_overflows(model_of())
+    if ranks == 2:  # Only the second rank overflows, and it does not answer the scheduler.
+        model.model.layers[0].self_attn.v_proj.weight.data[:64].normal_(std=0.06)
+    options = CHUNKED | {"num_gpu_blocks_override": 100, "tensor_parallel_size": ranks, "max_num_batched_tokens": 256}
+    with engine(saved(model, tmp_path), welter=PACKED | {"kv_pool": 0.025}, **options | graphed()) as llm:
+        assert_right(generate(llm, prompts_of(60, 60, 60, 60, rare=True) + prompts_of(20, 70)), model)
+        assert "computed again" in log.text and "too small" not in log.text
+
+        (long,) = prompts_of(200, rare=True)
+        before, failed, *after = generate(llm, [*prompts_of(30), long, long[:90], *prompts_of(50)])
+        assert_right([before, *after], model)
+        assert (failed.outputs[0].finish_reason, failed.outputs[0].token_ids) == ("error", [])
+        assert '"kv_pool"' in failed.outputs[0].stop_reason and failed.outputs[0].stop_reason in log.text
+        assert_right(generate(llm, [long[:120]]), model)
+
+
+@pytest.mark.parametrize("caches_prefixes", [False, True])
+def test_entries_come_back_before_the_pool_is_full(caches_prefixes, tmp_path, log):
+    model = with_overflows(model_of())
+    options = CHUNKED | {"num_gpu_blocks_override": 100, "enable_prefix_caching": caches_prefixes}
+    with engine(saved(model, tmp_path), welter=PACKED | {"kv_pool": 0.05}, **options) as llm:
+        for prompt in prompts_of(*[40] * 16, rare=True):
+            assert_right(generate(llm, [prompt], 2), model, 2)
+            assert scheduler_of(llm).pool_report.used >= 6
+        generate(llm, prompts_of(5))
+        assert (scheduler_of(llm).pool_report.used > 0) == caches_prefixes
+    assert "% full: 6 of 4" in log.text and "computed again" not in log.text
+
+
+def test_pages_and_pool_share_the_budget_and_hold_more_tokens(tmp_path):
+    budget = 64 << 20
+    with engine(saved(model_of(head_dim=128), tmp_path), welter=PACKED, block_size=16) as llm:
+        (store,) = llm.collective_rpc(lambda worker: worker.welter_store)
+        (pages,) = llm.apply_model(lambda model: model.model.layers[0].self_attn.attn.kv_cache)
+    assert pages.untyped_storage().nbytes() + store.pools[128].nbytes <= budget
+    assert len(pages) * 16 >= 1.3 * budget / (2 * 2 * 2 * 128 * 2)
+
+
+@pytest.mark.gpu
+def test_sleeping(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # Sleep mode serves one engine in a process.
+    model, options = with_overflows(model_of()), CHUNKED | graphed() | {"enable_sleep_mode": True}
+    with engine(saved(model, tmp_path), welter=PACKED, **options) as llm:
+        for _ in range(2):
+            assert_right(generate(llm, prompts_of(5, 100, rare=True)), model)
+            llm.sleep(1)
+            llm.wake_up()
+
+
+REFUSALS = {
+    '"kv_cache": "palette", not .fp8': ({}, {"welter": {"kv_cache": "fp8"}}),
+    '"kv_cache": "palette", not None': ({}, {"welter": {"kv_pool": 0.1}}),
+    "from 0 to 1, not 2": ({}, {"welter": PACKED | {"kv_pool": 2}}),
+    "heads of 32": ({"head_dim": 32}, {}),
+    "a model of torch.float16": ({}, {"dtype": "float16"}),
+    "--kv-cache-dtype fp8": ({}, {"kv_cache_dtype": "fp8"}),
+    "--attention-backend": ({}, {"attention_backend": "TRITON_ATTN"}),
+    "KV connectors": ({}, {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}}),
+    "MLA": ({"architecture": "deepseek_v3", "num_key_value_heads": 4, "first_k_dense_replace": 2}, {}),
+    "ALiBi": ({"architecture": "bloom"}, {}),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_what_does_not_work_is_refused_by_name(message, tmp_path):
+    settings, options = REFUSALS[message]
+    folder = saved(model_of(**settings), tmp_path)
+    with pytest.raises(welter.Error, match=message), engine(folder, **{"welter": PACKED} | options):
+        pass

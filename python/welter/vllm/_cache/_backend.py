@@ -1,0 +1,205 @@
+"""The attention backend. Decoding reads the packed pages, and prompts go to the dense attention."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.forward_context import get_forward_context
+from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionImpl, AttentionMetadataBuilder
+from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from welter import _core
+from welter.torch._native import cuda_index, queue_on
+from welter.torch._pages import PAGE_TOKENS
+from welter.vllm._cache._batch import Batch, Call, Run, scratch_pages
+from welter.vllm._cache._dense import dense_attention
+from welter.vllm._cache._limits import refuse, refuse_any
+from welter.vllm._cache._store import Store
+
+
+class PackedBackend(AttentionBackend):
+    forward_includes_kv_cache_update = True  # One operator a layer takes the host less time than two.
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"  # vLLM takes no name but those in its list.
+
+    @staticmethod
+    def get_impl_cls() -> type["PackedAttention"]:
+        return PackedAttention
+
+    @staticmethod
+    def get_builder_cls() -> type["BatchBuilder"]:
+        return BatchBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
+        return [PAGE_TOKENS]
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBHNC,)
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        token_bytes = _core.kv_page_bytes(1, spec.head_size) // PAGE_TOKENS
+        return replace(spec, dtype=torch.uint8, state_content_bytes=token_bytes)
+
+
+class BatchBuilder(AttentionMetadataBuilder):
+    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        # A draft model may add its own tokens to those that are verified.
+        self.reorder_batch_threshold = 1 + 2 * vllm_config.num_speculative_tokens
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
+        if common_attn_metadata.causal is not True:
+            refuse("attention that is not causal")
+        return Batch(common_attn_metadata, self.reorder_batch_threshold, self.vllm_config)
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Batch:
+        """A graph cannot plan prompts, so every sequence reads the pages."""
+        return Batch(common_attn_metadata, common_attn_metadata.max_query_len, self.vllm_config)
+
+
+class PackedAttention(AttentionImpl):
+    store: Store  # The worker sets it.
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: Any,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None,
+        attn_type: str,
+        kv_sharing_target_layer_name: str | None,
+        sinks: Tensor | None = None,
+        **others: Any,
+    ) -> None:
+        refuse_any({"ALiBi": alibi_slopes is not None})
+        refuse_any({f"attention with {name}": value is not None for name, value in others.items()})
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
+        self.has_own_keys = kv_sharing_target_layer_name is None
+        self._window, self._soft_cap = sliding_window or 0, float(logits_soft_cap or 0)
+        self._engine = get_current_vllm_config()
+        self._dense = dense_attention(head_size, sinks is not None)
+        window_size = (self._window - 1, 0) if self._window else None
+        self._scoring = {"softmax_scale": self.scale, "softcap": self._soft_cap, "window_size": window_size}
+        self._pages: Callable[[], Tensor | None] = lambda: None
+
+    def cache_of(self, pages: Tensor) -> _core.KvCache:
+        if self._pages() is not pages:  # Weakly, since vLLM frees the cache on which it measures its graphs.
+            self._pages, self._cache = weakref.ref(pages), self.store.cache_of(pages, self.head_size)
+        return self._cache
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Batch | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if attn_metadata is None:
+            return self._rehearse(output)
+        cache, queue = self.cache_of(kv_cache), queue_on(query.device)
+        # Before the append, so that attention follows it directly.
+        sinks = self.sinks.float() if self.sinks is not None and attn_metadata.decodes else None
+        slots = get_forward_context().slot_mapping.get(layer.layer_name)
+        if self.has_own_keys and slots is not None:
+            key, value = _with_dense_tokens(key), _with_dense_tokens(value)
+            tokens = min(slots.shape[0], key.shape[0])
+            cache.append(key.data_ptr(), value.data_ptr(), slots.data_ptr(), tokens, queue, *_strides(key, value))
+        if attn_metadata.decodes:
+            self._attend_to_pages(cache, queue, attn_metadata, _with_dense_tokens(query), sinks, output)
+        for run in attn_metadata.runs(self._window, self.has_own_keys) if attn_metadata.has_prompts else ():
+            if (call := run.calls[0]).pages is None:
+                fresh = (query[run.tokens], key[run.tokens], value[run.tokens])
+                self._dense(*fresh, out=output[run.tokens], s_aux=self.sinks, **self._scoring, **call.arguments)
+            else:
+                self._attend_to_context(cache, queue, run, query[run.tokens], output[run.tokens])
+        return output
+
+    def _attend_to_pages(
+        self, cache: _core.KvCache, queue: _core.Queue, batch: Batch, query: Tensor, sinks: Tensor | None, out: Tensor
+    ) -> None:
+        attention = _core.KvAttention(
+            query.data_ptr(),
+            out.data_ptr(),
+            self.num_heads,
+            batch.decodes,
+            batch.table.data_ptr(),
+            batch.table.stride(0),
+            batch.lengths.data_ptr(),
+            batch.decoded_queries,
+            self.scale,
+            self._window,
+            query_starts=batch.starts.data_ptr(),
+            query_stride=_strides(query)[0],
+            soft_cap=self._soft_cap,
+            sinks=0 if sinks is None else sinks.data_ptr(),
+        )
+        workspace_bytes = cache.workspace_bytes(attention, cuda_index(query.device))
+        workspace = query.new_empty(workspace_bytes, dtype=torch.uint8)
+        cache.attend(attention, workspace.data_ptr(), workspace_bytes, queue)
+
+    def _attend_to_context(
+        self, cache: _core.KvCache, queue: _core.Queue, run: Run, query: Tensor, out: Tensor
+    ) -> None:
+        def attend(call: Call, sinks: Tensor | None) -> Any:
+            assert call.pages is not None
+            keys, values = self._scratch(out, len(call.pages))
+            cache.read_pages(call.pages.data_ptr(), len(call.pages), keys.data_ptr(), values.data_ptr(), queue)
+            arguments = self._scoring | call.arguments
+            return self._dense(query, keys, values, out=out, s_aux=sinks, return_softmax_lse=True, **arguments)[1]
+
+        total = attend(run.calls[0], self.sinks)
+        if len(run.calls) == 1:
+            return
+        merged = out.float()
+        for call in run.calls[1:]:
+            added = attend(call, None)
+            share = (added - total).sigmoid().t()[..., None]
+            merged.mul_(1 - share).addcmul_(out, share)
+            total = torch.logaddexp(total, added)
+        out.copy_(merged)
+
+    def _scratch(self, like: Tensor, pages: int) -> Tensor:
+        return like.new_empty(2, pages, PAGE_TOKENS, self.num_kv_heads, self.head_size)
+
+    def _rehearse(self, output: Tensor) -> Tensor:
+        """vLLM runs a step without a cache to measure its activations, and this makes it count the scratch."""
+        if not (output.is_cuda and torch.cuda.is_current_stream_capturing()):
+            pages = scratch_pages(self._engine, self._window)
+            is_merged = not self._window and self._engine.model_config.max_model_len > (pages - 1) * PAGE_TOKENS
+            _held = self._scratch(output, pages), output.float() if is_merged else None
+        return output.zero_()
+
+
+def _with_dense_tokens(array: Tensor) -> Tensor:
+    """The kernels take any distance between tokens that keeps them on 16 bytes."""
+    token, head, channel = array.stride()
+    _, heads, head_size = array.shape
+    if channel == 1 and (head == head_size or heads == 1) and token % 8 == 0 and array.data_ptr() % 16 == 0:
+        return array
+    return array.clone(memory_format=torch.contiguous_format)
+
+
+def _strides(*arrays: Tensor) -> list[int]:
+    """PyTorch may give a lone token any stride."""
+    return [array.stride(0) if array.shape[0] > 1 else 0 for array in arrays]

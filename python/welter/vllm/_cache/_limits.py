@@ -1,0 +1,69 @@
+"""What the packed KV cache cannot serve."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+from vllm import envs
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from welter import Error
+
+HEAD_SIZES = (64, 128, 256)
+UNCACHED_ATTENTION = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+
+
+def refuse(feature: str) -> NoReturn:
+    raise Error(f'the packed KV cache ("kv_cache": "palette") does not work with {feature}')
+
+
+def refuse_any(features: Mapping[str, object]) -> None:
+    for name, is_on in features.items():
+        if is_on:
+            refuse(name)
+
+
+def check_engine(engine: Any) -> None:
+    model, cache, parallel = engine.model_config, engine.cache_config, engine.parallel_config
+    transfer, device = engine.kv_transfer_config, engine.device_config.device_type
+    refuse_any(
+        {
+            f"{device} devices": device not in ("cpu", "cuda") or torch.version.hip,
+            "MLA": model.use_mla,
+            "encoder-decoder models": model.is_encoder_decoder,
+            "diffusion models": model.is_diffusion,
+            f"--block-size {cache.block_size}, which is no multiple of 16": cache.block_size % 16,
+            "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
+            "KV connectors or offloading": transfer is not None and transfer.is_kv_transfer_instance,
+            "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+            # Only the last stage answers the scheduler, which must hear of every pool.
+            "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+            "--distributed-executor-backend ray": parallel.distributed_executor_backend == "ray",
+            "--enable-dbo or --ubatch-size": parallel.use_ubatching,
+            "--enable-elastic-ep": parallel.enable_elastic_ep,
+            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+            "a --scheduler-cls that does not extend vLLM's": not issubclass(
+                engine.scheduler_config.get_scheduler_cls(), Scheduler
+            ),
+        }
+    )
+
+
+def check_attention(asked: Any, chosen_backend: Any) -> None:
+    """`asked` is what one layer asks of its backend."""
+    refuse_any(
+        {
+            "--attention-backend": chosen_backend is not None,
+            "MLA": asked.use_mla,
+            "sparse attention": asked.use_sparse,
+            f"heads of {asked.head_size}: it takes 64, 128 or 256": asked.head_size not in HEAD_SIZES,
+            f"a model of {asked.dtype}: it holds BF16": asked.dtype != torch.bfloat16,
+            f"--kv-cache-dtype {asked.kv_cache_dtype}": asked.kv_cache_dtype not in (None, "auto", "bfloat16"),
+            "cross-attention": asked.attn_type != AttentionType.DECODER,
+            "bidirectional attention over images": asked.use_mm_prefix,
+            "attention that is not causal": asked.use_non_causal,
+            "reference sliding windows": asked.use_rswa,
+            "adaptive verification of drafts": asked.use_adaptive_verification,
+        }
+    )
