@@ -79,8 +79,8 @@ def capture_again(worker: Any) -> None:
 
     logger.info("Packed weights have outgrown what the CUDA graphs hold, so those are captured again.")
     runner = worker.model_runner
-    speculator = getattr(runner, "speculator", None)
-    candidates = [getattr(runner, "cudagraph_manager", None), *(vars(speculator).values() if speculator else ())]
+    owners = [runner, getattr(runner, "speculator", None), getattr(runner, "model_state", None)]
+    candidates = [value for owner in owners if owner is not None for value in vars(owner).values()]
     torch.cuda.synchronize()
 
     # PyTorch refuses to capture into a pool whose last graph is gone.

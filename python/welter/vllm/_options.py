@@ -65,11 +65,14 @@ def check_version(version: str) -> None:
 
 
 def _check_features(engine: Any) -> None:
+    transfer = getattr(engine.weight_transfer_config, "backend", None)
     features = {
         "--cpu-offload-gb": engine.offload_config.uva.cpu_offload_gb,
         "--offload-group-size": engine.offload_config.prefetch.offload_group_size,
         "--enable-eplb": engine.parallel_config.enable_eplb,
         "VLLM_RELOAD_MODE=direct": os.environ.get("VLLM_RELOAD_MODE") == "direct",
+        # It needs that mode, in the releases that have one.
+        "the weight transfer sharded_rdt": transfer == "sharded_rdt" and hasattr(envs, "VLLM_RELOAD_MODE"),
     }
     for name, is_on in features.items():
         if is_on:

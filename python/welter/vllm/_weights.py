@@ -42,10 +42,13 @@ class ServedStorage(Storage):
         self.hold(new.packed, info)
         del place
         # Its neighbours move with it, or the hole that it leaves would be lost to the cache.
-        with _weights_pool() if self._sleeps else contextlib.nullcontext():
+        pool = _weights_pool if self._sleeps else contextlib.nullcontext
+        with pool():
             self.gather(list(getattr(self, "_slab", [self])), self._sleeps, _SPARE)
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
+        with pool():  # vLLM frees what is unused in its older pools, such as the old slab, only as it opens another.
+            pass
         torch.cuda.empty_cache()
 
 
