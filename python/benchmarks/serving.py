@@ -7,7 +7,6 @@ prefix cache. Options that are not listed here go to `vllm serve`. What fails ge
 import argparse
 import contextlib
 import json
-import multiprocessing
 import os
 import re
 import signal
@@ -21,13 +20,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import welter
+import contenders
 from harness import Row, report, save
-from synthetic_model import SHAPES, write_model
-from welter._hub import resolve
 
-CONTENDERS = ("bf16", "palette", "huffman", "glyd")
-SERVER_OPTIONS = ["--max-model-len=2048", "--max-num-seqs=512", "--max-num-batched-tokens=8192"]
 LOGGED = {
     "cache_tokens": r"KV cache size: ([\d,]+) tokens",
     "weights_gib": r"Model loading took ([\d.]+) GiB",
@@ -36,22 +31,15 @@ LOGGED = {
 START_SECONDS = 1800
 
 
-def contender_options(name: str, model: Path, bundle: Path) -> list[str]:
-    if name in ("bf16", "glyd"):
-        return [str(model), *(["--quantization=glyd"] if name == "glyd" else [])]
-    return [str(bundle), "--quantization=welter", f"--additional-config={json.dumps({'welter': {'layout': name}})}"]
-
-
 @contextlib.contextmanager
 def server(options: list[str], log: Path) -> Iterator[int]:
     """Its port, once it answers."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *options, "--no-enable-prefix-caching"]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *options]
     command += ["--served-model-name=served", "--host=127.0.0.1", f"--port={port}"]
-    environment = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment, start_new_session=True)
+        process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
     try:
         deadline = time.monotonic() + START_SECONDS
         while not is_healthy(port):
@@ -119,15 +107,10 @@ def measure(name: str, options: list[str], model: Path, log: Path, arguments: ar
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    contenders.add_arguments(parser, ["bf16", "palette", "huffman"])
     add = parser.add_argument
-    add("--model", help="a BF16 model's folder or Hub name; without it, `gaussian` weights of --shape")
-    add("--shape", choices=SHAPES, default="llama-8b")
-    add("--layers", type=int, help="fewer than the shape has")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:3], help="glyd needs its plugin installed")
     add("--concurrency", nargs="+", type=int, default=[1, 8, 32, 128, 0], help="0 is no limit")
     add("--requests", type=int, default=600, help="with no limit; otherwise three for each that may be under way")
-    add("--no-bundle", action="store_true", help="pack the BF16 model as it loads, which needs less disk")
-    add("--output", type=Path)
     return parser.parse_known_args()
 
 
@@ -135,17 +118,10 @@ def main() -> int:
     arguments, extra_options = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no server outlives this.
     rows: list[Row] = []
-    with tempfile.TemporaryDirectory() as work:
-        model = Path(resolve(arguments.model) if arguments.model else f"{work}/model")
-        if not arguments.model:
-            with multiprocessing.get_context("spawn").Pool(1) as pool:  # So that the GPU is empty afterwards.
-                pool.apply(write_model, (model, arguments.shape, arguments.layers))
-        bundle = model if arguments.no_bundle else Path(work, "bundle")
-        if bundle != model:
-            welter.pack(model, bundle)
-        controls: dict[object, Any] = {}
-        for name in sorted(arguments.contenders, key=CONTENDERS.index):
-            options, log = [*contender_options(name, model, bundle), *SERVER_OPTIONS, *extra_options], Path(work, "log")
+    controls: dict[object, Any] = {}
+    with tempfile.TemporaryDirectory() as work, contenders.prepared(arguments) as (model, all_options):
+        for name, own in all_options.items():
+            options, log = [*own, *extra_options], Path(work, "log")
             try:
                 for row in measure(name, options, model, log, arguments):
                     if name == "bf16":

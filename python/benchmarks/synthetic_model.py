@@ -17,7 +17,7 @@ SHAPES = {
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 
 
-def write_model(folder: Path, shape: str, layers: int | None = None) -> None:
+def write_model(folder: Path, shape: str, layers: int | None = None, has_weights: bool = True) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -25,9 +25,13 @@ def write_model(folder: Path, shape: str, layers: int | None = None) -> None:
     fields |= {"num_hidden_layers": layers or fields["num_hidden_layers"], "max_position_embeddings": 16384}
     config = AutoConfig.for_model(**fields, head_dim=128, **(_EXPERTS if fields["model_type"] == "qwen3_moe" else {}))
     torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+    with torch.device("meta" if not has_weights else "cuda" if torch.cuda.is_available() else "cpu"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder, max_shard_size="4GB")
+    if has_weights:
+        model.save_pretrained(folder, max_shard_size="4GB")
+    else:
+        model.config.update({"architectures": [type(model).__name__]})
+        model.config.save_pretrained(folder)
 
     words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(config.vocab_size)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -1,0 +1,136 @@
+"""vLLM's engine without HTTP, compiled and graphed: a decoding step, a prompt's first token, and a full load.
+
+The full load is all requests at once, with prompts of 100 to 1,000 tokens and answers of 50 to 450. Options that are
+not listed here go to vLLM.
+"""
+
+import argparse
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import contenders
+from harness import Row, report, save
+
+WINDOWS, WINDOW_STEPS, SETTLING_STEPS = 3, 24, 12
+
+
+class Scales:
+    """vLLM adds this to each of its workers."""
+
+    model_runner: Any
+
+    def weight_bytes(self) -> int:
+        from welter.torch import weight_bytes
+
+        return weight_bytes(self.model_runner.get_model())
+
+
+class Engine:
+    def __init__(self, options: list[str]) -> None:
+        from vllm import EngineArgs, LLMEngine
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        own = ["--skip-tokenizer-init", "--disable-log-stats", "--worker-extension-cls=engine.Scales", "--model"]
+        parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args([*own, *options])
+        self._engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(parsed))
+        self._config, self._random, self._names = self._engine.vllm_config, random.Random(0), itertools.count()
+
+    def memory(self) -> Row:
+        cache, model, ranks = self._config.cache_config, self._config.model_config, self._config.parallel_config
+        token_bytes = 4 * model.get_num_layers(ranks) * model.get_num_kv_heads(ranks) * model.get_head_size()
+        return {
+            "cache_tokens": cache.num_gpu_blocks * cache.block_size,
+            "bf16_token_bytes": token_bytes,
+            "weight_bytes": self._engine.collective_rpc("weight_bytes")[0],
+        }
+
+    def steps(self, batch: int, context: int) -> list[float]:
+        """Seconds a step, in each of a few windows. The last request reports its tokens, and the others outlast it."""
+        tokens = SETTLING_STEPS + WINDOWS * WINDOW_STEPS + 1
+        if batch * (context + tokens) > self._config.cache_config.num_gpu_blocks * self._config.cache_config.block_size:
+            return []
+        head_start = batch * context // (self._config.scheduler_config.max_num_batched_tokens - batch) + batch // 8 + 4
+        for request in range(batch):
+            is_last = request == batch - 1
+            self._submit(self._prompt(context), tokens + (0 if is_last else head_start), reports=is_last)
+        times = list(self._token_times())[SETTLING_STEPS::WINDOW_STEPS]
+        return [(end - start) / WINDOW_STEPS for start, end in itertools.pairwise(times)]
+
+    def answer(self, requests: list[tuple[int, int]]) -> float:
+        """Seconds until prompts of these lengths have answers of these."""
+        prompts = [(self._prompt(length), tokens) for length, tokens in requests]
+        began = time.perf_counter()
+        for prompt, tokens in prompts:
+            self._submit(prompt, tokens, reports=False)
+        list(self._token_times())
+        return time.perf_counter() - began
+
+    def stop(self) -> None:
+        self._engine.engine_core.shutdown()
+
+    def _prompt(self, length: int) -> list[int]:
+        return self._random.choices(range(self._config.model_config.get_vocab_size()), k=length)
+
+    def _submit(self, prompt: list[int], tokens: int, reports: bool) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        kind = RequestOutputKind.DELTA if reports else RequestOutputKind.FINAL_ONLY
+        sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, output_kind=kind)
+        name = "reports" if reports else str(next(self._names))
+        self._engine.add_request(name, {"type": "token", "prompt_token_ids": prompt}, sampling)
+
+    def _token_times(self) -> Iterator[float]:
+        """Runs until every request is answered."""
+        while self._engine.has_unfinished_requests():
+            for output in self._engine.step():
+                if output.request_id == "reports":
+                    yield from [time.perf_counter()] * len(output.outputs[0].token_ids)
+
+
+def timed(figure: str, seconds: list[float]) -> Row:
+    least, middle, most = (round(1000 * pick(seconds), 3) for pick in (min, statistics.median, max))
+    return {"figure": figure, "milliseconds": middle, "range": [least, most]}
+
+
+def measure(name: str, options: list[str], arguments: argparse.Namespace) -> list[Row]:
+    engine = Engine(options)
+    rows: list[Row] = []
+    about = {"shape": arguments.model or arguments.shape, "model": name}
+    report(rows, about | {"figure": "memory"} | engine.memory())
+    engine.answer([(100 + 60 * request, 3 + request) for request in range(12)])  # First requests compile kernels.
+    for batch, context in (map(int, step.split("x")) for step in arguments.steps):
+        if seconds := engine.steps(batch, context):
+            report(rows, about | timed(f"step {batch}x{context}", seconds))
+    for length in arguments.prompts:
+        report(rows, about | timed(f"prompt {length}", [engine.answer([(length, 1)]) for _ in range(6)][1:]))
+    draw = random.Random(1)
+    load = [(draw.randrange(100, 1000), draw.randrange(50, 450)) for _ in range(arguments.requests)]
+    if load:
+        report(rows, about | timed("full load", [engine.answer(load) for _ in range(arguments.rounds)]))
+    engine.stop()
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    contenders.add_arguments(parser, ["bf16", "palette"])
+    add = parser.add_argument
+    steps = [f"{batch}x128" for batch in (1, 8, 32, 128, 200, 300, 512)]
+    add("--steps", nargs="*", default=steps, help="REQUESTSxCONTEXT; one that the cache cannot hold is left out")
+    add("--prompts", nargs="*", type=int, default=[300, 1100, 8000])
+    add("--requests", type=int, default=600, help="of the full load")
+    add("--rounds", type=int, default=1, help="of the full load")
+    arguments, extra_options = parser.parse_known_args()
+    rows: list[Row] = []
+    with contenders.prepared(arguments) as (_, options):
+        for name, own in options.items():
+            rows += contenders.apart(measure, name, [*own, *extra_options], arguments)
+    save(rows, arguments.output)
+
+
+if __name__ == "__main__":
+    main()
