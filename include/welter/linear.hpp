@@ -108,7 +108,7 @@ class Linear {
   /// is aligned to 4 bytes. Only on a GPU, since the CPU never decodes a matrix for a fast product.
   void apply_swiglu(const Bf16* ungated, Bf16* y, std::int64_t tokens, const Queue& queue) const;
   /// As the free functions of these names.
-  void multiply_grouped(std::span<const std::int32_t> token_ends, const Product& product, const Queue& queue) const;
+  void multiply_routed(const Routing& routing, const Product& product, const Queue& queue) const;
   void gather_rows(std::span<const std::int64_t> rows, Bf16* out, const Queue& queue) const;
   void decode(Bf16* weights, const Queue& queue) const;
 

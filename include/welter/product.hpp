@@ -32,6 +32,9 @@ struct Product {
   std::int64_t x_stride = 0;
   std::int64_t y_stride = 0;
   Epilogue epilogue = Epilogue::none;
+  /// A hint: GPU memory that a later kernel will read, aligned to 16 bytes. The Hopper kernel asks the L2 cache for it
+  /// once its own loads are out, so that memory has work while other kernels run.
+  std::span<const std::byte> prefetch{};
 };
 
 enum class Pipeline : std::int32_t {
@@ -115,6 +118,21 @@ void multiply_prepared(const PackedView& matrix, std::span<const std::byte> scra
 /// `token_ends` is on the queue's device. On a GPU every token of x must start on a 16-byte boundary.
 void multiply_grouped(const PackedView& experts, std::span<const std::int32_t> token_ends, const Product& product,
                       const Queue& queue);
+
+/// Which tokens meet which expert. `sort_choices` makes both arrays.
+struct Routing {
+  std::span<const std::int32_t> token_ends;
+  /// If given, x holds `source_tokens` tokens in any order, and this names one for each token of y. The CPU refuses an
+  /// index outside x, and a GPU takes the last token for it.
+  const std::int32_t* sources = nullptr;
+  std::int64_t source_tokens = 0;
+  /// An earlier product on this stream has used `token_ends` since they, or these experts, were last written. The
+  /// weights then load while the previous kernel still runs.
+  bool is_settled = false;
+};
+
+/// `multiply_grouped`, which can also gather its tokens as it loads them.
+void multiply_routed(const PackedView& experts, const Routing& routing, const Product& product, const Queue& queue);
 
 }  // namespace welter
 #pragma GCC visibility pop

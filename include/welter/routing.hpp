@@ -1,4 +1,4 @@
-// The steps on either side of `multiply_grouped`. Each is one launch that never allocates or synchronises.
+// The steps on either side of `multiply_routed`. Each is one launch that never allocates or synchronises.
 #pragma once
 
 #include <cstdint>
@@ -9,10 +9,15 @@
 #pragma GCC visibility push(default)
 namespace welter {
 
-/// Gives each choice of an expert a row, in order of expert and then of choice, and writes it to `places`. A choice
-/// that is not below `token_ends.size()`, or is negative, is another process's expert: its place is -1.
-void sort_choices(std::span<const std::int32_t> choices, std::span<std::int32_t> token_ends,
-                  std::span<std::int32_t> places, const Queue& queue);
+/// Rows, one for each token and each of its `top_k` choices, in order of expert and then of choice.
+struct RowOrder {
+  std::span<std::int32_t> token_ends;  ///< Where each expert's rows end.
+  std::int32_t* places = nullptr;      ///< Each choice's row.
+  std::int32_t* sources = nullptr;     ///< Each row's token, up to the last end.
+};
+
+/// A choice that is not below `token_ends.size()`, or is negative, is another process's expert: its place is -1.
+void sort_choices(std::span<const std::int32_t> choices, int top_k, const RowOrder& order, const Queue& queue);
 
 /// Contiguous tokens, and `top_k` times as many rows. Fastest if `width` is a multiple of 8 and both are aligned to 16.
 struct Routes {

@@ -1,11 +1,9 @@
-"""A Qwen3-30B-A3B-shaped layer of experts, with `gaussian` weights, against PyTorch's grouped product. Needs a GPU.
+"""A layer of experts with `gaussian` weights, from the routing to the weighted sum. Needs a GPU and vLLM.
 
-"products" is the two grouped products alone. "layer" adds sorting, gating and summing: `bf16` runs those as
-transformers does, and `bf16_same_code` as Welter does, so that only the weights differ.
+Welter runs as in its plugin. The controls are vLLM's Triton kernels and transformers' grouped products.
 """
 
 import argparse
-import copy
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,82 +11,85 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
+from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
-import welter.torch as wt
 from harness import Row, distance, gaussian, report, save, time_interleaved
-from welter.torch._experts import experts_forward
+from welter.torch import _ops
+from welter.torch._linear import pack_weight
+from welter.torch._routing import Routing
 
-EXPERTS, ROUTED, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768
+Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+# Experts, those that a token chooses, the hidden size, and an expert's.
+SHAPES = {"qwen3-30b-a3b": (128, 8, 2048, 768), "mixtral-8x7b": (8, 2, 4096, 14336)}
 # Each call is routed afresh, so that between two uses of an expert several times the L2 has been read.
 ROUTINGS = 16
 
 
-def bf16_experts() -> nn.Module:
-    config = Qwen3MoeConfig(num_experts=EXPERTS, hidden_size=HIDDEN, moe_intermediate_size=INTERMEDIATE)
+def bf16_experts(count: int, hidden: int, width: int) -> nn.Module:
+    config = Qwen3MoeConfig(num_experts=count, hidden_size=hidden, moe_intermediate_size=width)
     config._experts_implementation = "grouped_mm"
     with torch.device("meta"):
         experts = Qwen3MoeExperts(config)
-    experts.gate_up_proj = nn.Parameter(gaussian(EXPERTS, 2 * INTERMEDIATE, HIDDEN))
-    experts.down_proj = nn.Parameter(gaussian(EXPERTS, HIDDEN, INTERMEDIATE))
+    experts.gate_up_proj = nn.Parameter(gaussian(count, 2 * width, hidden))
+    experts.down_proj = nn.Parameter(gaussian(count, hidden, width))
     return experts
 
 
-def routings(tokens: int) -> list[Tensor]:
-    """Uniform choices, shifted for each call so that calls in a row share no expert at one token."""
-    shuffled = torch.randperm(EXPERTS, device="cuda")
-    chosen = torch.rand(tokens, EXPERTS, device="cuda").topk(ROUTED).indices
-    chosen[0] = torch.arange(ROUTED)
-    return [shuffled[(chosen + call * ROUTED) % EXPERTS] for call in range(ROUTINGS)]
+def packed_layer(dense: nn.Module, layout: str) -> Layer:
+    count, hidden, width = dense.down_proj.shape
+    gate_up = pack_weight(dense.gate_up_proj.data, layout, forced=True, paired=True)
+    down = pack_weight(dense.down_proj.data, layout, forced=True)
+
+    def layer(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        routing = Routing(chosen, count)
+        rows = _ops.grouped_linear(x, gate_up._handle, routing.token_ends, width, True, routing.sources)
+        rows = _ops.grouped_linear(rows, down._handle, routing.token_ends, hidden, False, None, True)
+        return routing.combine(rows, shares)
+
+    return layer
 
 
-def products(experts: nn.Module, chosen: Tensor) -> Callable[[], object]:
-    ends = torch.bincount(chosen.flatten(), minlength=EXPERTS).cumsum(0).int()
-    operands = [(gaussian(chosen.numel(), weight.shape[2]), weight.mT) for weight in experts.parameters()]
-    return lambda: [torch._grouped_mm(x, weight, offs=ends) for x, weight in operands]
+def routings(tokens: int, count: int, top_k: int, skewed: bool) -> list[Tensor]:
+    """Skewed, the nth most popular expert is drawn with a weight of 1 / n. Each call shifts the experts."""
+    popularity = 1 / torch.arange(1.0, count + 1, device="cuda") ** skewed
+    chosen, shuffled = popularity.expand(tokens, -1).multinomial(top_k), torch.randperm(count, device="cuda")
+    chosen[0] = torch.arange(top_k)
+    return [shuffled[(chosen + call * top_k) % count].int() for call in range(ROUTINGS)]
 
 
-def measure(rows: list[Row], dense: nn.Module, packed: nn.Module, label: str, tokens: int) -> None:
-    x = torch.randn(tokens, HIDDEN, device="cuda").bfloat16()
-    shares = torch.rand(tokens, ROUTED, device="cuda").softmax(-1).bfloat16()
-    choices = routings(tokens)
-    expected = dense(x, choices[0], shares)
-    error = distance(packed(x, choices[0], shares), expected)
-
-    pair = {"bf16": dense, "welter": packed}
-    alone = time_interleaved({name: [products(module, chosen) for chosen in choices] for name, module in pair.items()})
-    layers = pair | {"bf16_same_code": partial(experts_forward, dense)}
-    whole = time_interleaved(
-        {name: [partial(layer, x, chosen, shares) for chosen in choices] for name, layer in layers.items()}
-    )
-    row = {
-        "weights": label,
-        "tokens": tokens,
-        "products_speedup": round(alone["bf16"] / alone["welter"], 3),
-        "layer_speedup": round(whole["bf16"] / whole["welter"], 3),
-        "layer_speedup_same_code": round(whole["bf16_same_code"] / whole["welter"], 3),
-        "products_microseconds": alone,
-        "layer_microseconds": whole,
-        "relative_difference": round(error, 5),
-    }
-    report(rows, row)
+def measure(layers: dict[str, Layer], shape: str, tokens: int, skewed: bool) -> Row:
+    count, top_k, hidden, _ = SHAPES[shape]
+    x = torch.randn(tokens, hidden, device="cuda").bfloat16()
+    shares = torch.rand(tokens, top_k, device="cuda").softmax(-1)
+    choices = routings(tokens, count, top_k, skewed)[: max(ROUTINGS * 64 // max(tokens, 64), 3)]
+    results = [layer(x, choices[0], shares) for layer in layers.values()]
+    calls = {name: [partial(layer, x, chosen, shares) for chosen in choices] for name, layer in layers.items()}
+    row: Row = {"shape": shape, "tokens": tokens, "routing": "skewed" if skewed else "even"}
+    row["relative_difference"] = round(max(distance(result, results[0]) for result in results), 5)
+    return row | {"microseconds": time_interleaved(calls, replays=5)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 128, 1024, 8192])
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
     torch.manual_seed(1)
     torch.set_grad_enabled(False)
-    dense = bf16_experts()
     rows: list[Row] = []
-    for label, options, token_counts in [
-        ("palette", {}, (1, 8, 64, 2048)),
-        ("huffman", {"layout": "huffman"}, (1, 8)),
-        ("palette in host memory", {"host_experts": True}, (1,)),
-    ]:
-        packed = wt.compress(copy.deepcopy(dense), **options)
-        for tokens in token_counts:
-            measure(rows, dense, packed, label, tokens)
+    for shape in arguments.shapes:
+        count, _, hidden, width = SHAPES[shape]
+        dense = bf16_experts(count, hidden, width)
+        layers: dict[str, Layer] = {
+            "vllm": lambda x, chosen, shares, dense=dense: fused_experts(x, *dense.parameters(), shares, chosen),
+            "transformers": lambda x, chosen, shares, dense=dense: dense(x, chosen.long(), shares.bfloat16()),
+            **{layout: packed_layer(dense, layout) for layout in ("palette", "huffman")},
+        }
+        for tokens in arguments.tokens:
+            for skewed in (False, True)[: 1 + (tokens > 1)]:
+                report(rows, measure(layers, shape, tokens, skewed))
         save(rows, arguments.output)
 
 

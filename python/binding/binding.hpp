@@ -29,6 +29,7 @@ void bind_bundles(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_matrices(nb::module_& module);
+void bind_norm(nb::module_& module);
 void bind_plans(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_routing(nb::module_& module);

@@ -35,8 +35,10 @@ std::optional<std::size_t> workspace_for(const Linear& linear, Address x, std::i
 }
 
 void multiply_at(const Linear& linear, Address x, Address y, std::int64_t tokens, std::int64_t x_stride, Address bias,
-                 Address workspace, std::size_t workspace_bytes, Address stream, int threads, OpenPass* open) {
-  const Product product = product_at(x, y, tokens, x_stride, bias);
+                 Address workspace, std::size_t workspace_bytes, Address stream, int threads, OpenPass* open,
+                 Address prefetch, std::size_t prefetch_bytes) {
+  Product product = product_at(x, y, tokens, x_stride, bias);
+  product.prefetch = span_at<const std::byte>(prefetch, prefetch_bytes);
   if (Pass* pass = running(open)) return pass->multiply(linear, product, span_at(workspace, workspace_bytes));
   linear.multiply(product, span_at(workspace, workspace_bytes), {linear.device(), pointer_at<void>(stream), threads});
 }
@@ -128,7 +130,8 @@ void bind_linear(nb::module_& module) {
       .def("ahead", &Linear::ahead, "tokens"_a)
       .def("workspace_bytes", &workspace_for, "x"_a, "tokens"_a, "x_stride"_a, "bias"_a, "within"_a.none())
       .def("multiply", &multiply_at, "x"_a, "y"_a, "tokens"_a, "x_stride"_a, "bias"_a, "workspace"_a,
-           "workspace_bytes"_a, "stream"_a, "threads"_a, "within"_a.none(), WithoutGil())
+           "workspace_bytes"_a, "stream"_a, "threads"_a, "within"_a.none(), "prefetch"_a, "prefetch_bytes"_a,
+           WithoutGil())
       .def(
           "apply_swiglu",
           [](const Linear& linear, Address ungated, Address y, std::int64_t tokens, const Queue& queue) {
@@ -137,12 +140,14 @@ void bind_linear(nb::module_& module) {
           "ungated"_a, "y"_a, "tokens"_a, "queue"_a, WithoutGil())
       .def(
           "multiply_grouped",
-          [](const Linear& linear, Address token_ends, std::size_t experts, Address x, Address y, std::int64_t tokens,
-             std::int64_t x_stride, const Queue& queue) {
-            linear.multiply_grouped(span_at<const std::int32_t>(token_ends, experts),
-                                    product_at(x, y, tokens, x_stride, 0), queue);
+          [](const Linear& linear, Address token_ends, std::size_t experts, Address sources, std::int64_t source_tokens,
+             bool is_settled, Address x, Address y, std::int64_t tokens, std::int64_t x_stride, const Queue& queue) {
+            const Routing routing{span_at<const std::int32_t>(token_ends, experts),
+                                  pointer_at<const std::int32_t>(sources), source_tokens, is_settled};
+            linear.multiply_routed(routing, product_at(x, y, tokens, x_stride, 0), queue);
           },
-          "token_ends"_a, "experts"_a, "x"_a, "y"_a, "tokens"_a, "x_stride"_a, "queue"_a, WithoutGil())
+          "token_ends"_a, "experts"_a, "sources"_a, "source_tokens"_a, "is_settled"_a, "x"_a, "y"_a, "tokens"_a,
+          "x_stride"_a, "queue"_a, WithoutGil())
       .def(
           "gather_rows",
           [](const Linear& linear, Address rows, std::size_t row_count, Address out, const Queue& queue) {

@@ -17,7 +17,8 @@ from welter.torch._tensor import pack
 def block(rows, choices, shares, table, projection, experts):
     x = _ops.linear(_ops.gather_rows(rows, table, 256), projection, None, 384, False)
     routing = Routing(choices, 3)
-    return routing.combine(_ops.grouped_linear(routing.spread(x), experts, routing.token_ends, 128, False), shares)
+    rows = _ops.grouped_linear(x, experts, routing.token_ends, 128, False, routing.sources)
+    return routing.combine(rows, shares)
 
 
 def dense_block(rows, choices, shares, table, projection, experts):

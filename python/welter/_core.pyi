@@ -158,15 +158,34 @@ class Linear:
         stream: int,
         threads: int,
         within: Pass | None,
+        prefetch: int,
+        prefetch_bytes: int,
     ) -> None: ...
     def apply_swiglu(self, ungated: int, y: int, tokens: int, queue: Queue) -> None: ...
     def multiply_grouped(
-        self, token_ends: int, experts: int, x: int, y: int, tokens: int, x_stride: int, queue: Queue
+        self,
+        token_ends: int,
+        experts: int,
+        sources: int,
+        source_tokens: int,
+        is_settled: bool,
+        x: int,
+        y: int,
+        tokens: int,
+        x_stride: int,
+        queue: Queue,
     ) -> None: ...
     def gather_rows(self, rows: int, row_count: int, out: int, queue: Queue) -> None: ...
     def decode(self, weights: int, queue: Queue) -> None: ...
 
-def sort_choices(choices: int, count: int, token_ends: int, experts: int, places: int, queue: Queue) -> None: ...
+MOST_NORM_WIDTH: int
+
+def add_rms_norm(
+    x: int, residual: int, weight: int, y: int, sum: int, tokens: int, width: int, epsilon: float, queue: Queue
+) -> None: ...
+def sort_choices(
+    choices: int, tokens: int, top_k: int, token_ends: int, experts: int, places: int, sources: int, queue: Queue
+) -> None: ...
 def spread_tokens(places: int, tokens: int, top_k: int, width: int, x: int, rows: int, queue: Queue) -> None: ...
 def combine_rows(
     places: int, tokens: int, top_k: int, width: int, rows: int, weights: int, y: int, queue: Queue

@@ -8,8 +8,7 @@ namespace welter::cuda {
 
 /// Takes a block for each expert.
 inline constexpr int kSortThreads = 1024;
-KernelPointer<const std::int32_t* /*choices*/, int /*count*/, std::int32_t* /*token_ends*/, std::int32_t* /*places*/>
-sort_choices_kernel();
+KernelPointer<const std::int32_t* /*choices*/, int /*count*/, int /*top_k*/, RowOrder> sort_choices_kernel();
 
 /// These give a thread to each piece of a token, of `kWidePiece` values or of one, and take any number of blocks.
 inline constexpr int kRouteThreads = 128;

@@ -160,14 +160,13 @@ void Linear::apply_swiglu(const Bf16* ungated, Bf16* y, std::int64_t tokens, con
   }
 }
 
-void Linear::multiply_grouped(std::span<const std::int32_t> token_ends, const Product& product,
-                              const Queue& queue) const {
+void Linear::multiply_routed(const Routing& routing, const Product& product, const Queue& queue) const {
   require_device(queue);
   if (options_.mode != Mode::fast)
     throw Error("a grouped product of packed experts is neither exact nor batch-invariant");
   Product complete = product;
   complete.epilogue = options_.epilogue;
-  welter::multiply_grouped(view_, token_ends, complete, queue);
+  welter::multiply_routed(view_, routing, complete, queue);
 }
 
 void Linear::gather_rows(std::span<const std::int64_t> rows, Bf16* out, const Queue& queue) const {

@@ -17,23 +17,23 @@ namespace welter {
 namespace {
 
 constexpr std::int64_t kMaxTokens = 1 << 30;
+constexpr std::int64_t kMostRoutedValues = std::int64_t{1} << 34;  // The kernel counts x in 32 bits of vectors.
 constexpr std::size_t kWorkspaceAlignment = 256;
 constexpr std::int64_t kVectorValues = 16 / sizeof(Bf16);
 
-std::int64_t output_width(std::int64_t rows, const Product& product) {
-  return product.epilogue == Epilogue::swiglu ? rows / 2 : rows;
-}
-
 /// The product with its strides filled in. `rows` is the height of one group.
-Product checked(const MatrixInfo& matrix, std::int64_t rows, Product product) {
+Product checked(const MatrixInfo& matrix, std::int64_t rows, Product product, std::int64_t source_tokens = 0) {
   if (product.tokens < 0 || product.tokens > kMaxTokens) {
     throw Error(fmt::format("a product takes from 0 to {} tokens, not {}", kMaxTokens, product.tokens));
   }
   if (product.epilogue == Epilogue::swiglu && rows % 2 != 0) {
     throw Error(fmt::format("SwiGLU needs gate and up rows in pairs, but the matrix has {} rows", rows));
   }
-  const std::int64_t width = output_width(rows, product);
-  if (product.x_stride == 0 || product.tokens == 1) product.x_stride = matrix.in_features;
+  if (reinterpret_cast<std::uintptr_t>(product.prefetch.data()) % 16 != 0) {
+    throw Error("the memory to prefetch must be aligned to 16 bytes");
+  }
+  const std::int64_t width = cuda::output_width(rows, product.epilogue);
+  if (product.x_stride == 0 || (product.tokens == 1 && source_tokens <= 1)) product.x_stride = matrix.in_features;
   if (product.y_stride == 0 || product.tokens == 1) product.y_stride = width;
   if (product.x_stride < matrix.in_features || product.y_stride < width) {
     throw Error(fmt::format("the strides {} and {} are shorter than the input's {} and the output's {} values",
@@ -82,7 +82,7 @@ struct WorkspacePlan {
       kernel_bytes = kCublasWorkspaceBytes;
     } else {
       if (!is_vector_aligned(product)) staged_width = round_up(matrix.in_features, kVectorValues);
-      kernel_bytes = plan_fused(matrix, product.tokens, 1, schedule).workspace_bytes();
+      kernel_bytes = plan_fused(matrix, product.tokens, 0, schedule).workspace_bytes();
     }
     staging_bytes = round_up(product.tokens * staged_width * sizeof(Bf16), kWorkspaceAlignment);
   }
@@ -107,11 +107,11 @@ void run_cublas(const DenseView& weights, const Product& product, Bf16* staging,
   }
 }
 
-/// `groups` has only its `token_ends` and count filled in.
+/// `groups` lacks its rows.
 void run_fused(const MatrixInfo& info, const layout::Sections& matrix, const Product& product, cuda::Groups groups,
                const Schedule& schedule, Bf16* staging, std::span<std::byte> workspace, const Queue& queue) {
   if constexpr (cuda::kBuilt) {
-    const FusedPlan plan = plan_fused(info, product.tokens, groups.count, schedule);
+    const FusedPlan plan = plan_fused(info, product.tokens, groups.token_ends != nullptr ? groups.count : 0, schedule);
     groups.rows = matrix.geometry.out_features / groups.count;
     cuda::FusedArguments arguments{.matrix = matrix,
                                    .x = product.x,
@@ -121,18 +121,52 @@ void run_fused(const MatrixInfo& info, const layout::Sections& matrix, const Pro
                                    .groups = groups,
                                    .partition = plan.partition,
                                    .shared = plan.shared,
+                                   .prefetch = product.prefetch,
                                    .partials = reinterpret_cast<float*>(workspace.data())};
     if (plan.flag_bytes > 0) {
       arguments.flags = reinterpret_cast<std::uint64_t*>(workspace.data() + plan.partial_bytes);
       arguments.nonce = new_nonce();
     }
-    if (!is_vector_aligned(product)) {
+    if (staging != nullptr && !is_vector_aligned(product)) {
       arguments.x = staging;
       arguments.x_stride = round_up(info.in_features, kVectorValues);
       cuda::copy_rows({product.x, product.x_stride, staging, arguments.x_stride, product.tokens, info.in_features},
                       queue);
     }
     cuda::launch_fused(arguments, schedule, queue);
+  }
+}
+
+void run_routed_on_cpu(const layout::Sections& experts, const Routing& routing, const Product& product,
+                       const Queue& queue) {
+  const std::span<const std::int32_t> token_ends = routing.token_ends;
+  if (token_ends.front() < 0 || token_ends.back() > product.tokens || !std::ranges::is_sorted(token_ends)) {
+    throw Error(fmt::format("token_ends must ascend, from 0 or more to at most the {} tokens", product.tokens));
+  }
+  const std::span sources(routing.sources, routing.sources != nullptr ? token_ends.back() : 0);
+  if (std::ranges::any_of(sources, [&](std::int32_t token) { return token < 0 || token >= routing.source_tokens; })) {
+    throw Error(fmt::format("the routing names a token that is not among the {} of x", routing.source_tokens));
+  }
+  const int width = experts.geometry.in_features;
+  const int rows = experts.geometry.out_features / static_cast<int>(token_ends.size());
+  std::vector<Bf16> gathered;
+  for (int expert = 0; expert < std::ssize(token_ends); ++expert) {
+    const std::int64_t first_token = expert == 0 ? 0 : token_ends[expert - 1];
+    Product part = product;
+    part.y += first_token * part.y_stride;
+    part.tokens = token_ends[expert] - first_token;
+    if (part.tokens == 0) continue;
+    if (sources.empty()) {
+      part.x += first_token * part.x_stride;
+    } else {
+      gathered.clear();
+      for (const std::int32_t token : sources.subspan(first_token, part.tokens)) {
+        std::copy_n(product.x + token * product.x_stride, width, std::back_inserter(gathered));
+      }
+      part.x = gathered.data();
+      part.x_stride = width;
+    }
+    cpu::multiply(experts, expert * rows, rows, part, queue);
   }
 }
 
@@ -207,33 +241,36 @@ void multiply(const PackedView& matrix, const Product& product, const Schedule& 
 
 void multiply_grouped(const PackedView& experts, std::span<const std::int32_t> token_ends, const Product& product,
                       const Queue& queue) {
+  multiply_routed(experts, {token_ends}, product, queue);
+}
+
+void multiply_routed(const PackedView& experts, const Routing& routing, const Product& product, const Queue& queue) {
   const MatrixInfo& info = experts.info;
-  const std::int64_t count = std::ssize(token_ends);
+  const std::int64_t count = std::ssize(routing.token_ends);
   if (count == 0 || info.out_features % count != 0) {
     throw Error(fmt::format("{} rows do not divide among {} experts", info.out_features, count));
   }
-  const auto rows = static_cast<int>(info.out_features / count);
-  const Product complete = checked(info, rows, product);
+  // One token of y may still come from any of x's.
+  const std::int64_t source_tokens = routing.sources != nullptr ? routing.source_tokens : product.tokens;
+  const Product complete = checked(info, info.out_features / count, product, source_tokens);
   if (complete.tokens == 0) return;
+  if (source_tokens < 1 || source_tokens > kMostRoutedValues / complete.x_stride) {
+    throw Error(fmt::format("experts cannot take their input from {} tokens that are {} values apart", source_tokens,
+                            complete.x_stride));
+  }
   const layout::Sections sections = layout::sections_of(experts);
-  if (queue.device.is_cuda()) {
-    if (!is_vector_aligned(complete)) throw Error("a grouped product needs every token of x on a 16-byte boundary");
-    const cuda::Groups groups{token_ends.data(), static_cast<int>(count)};
-    const Schedule schedule = grouped_schedule(info, complete.tokens, groups.count, scheduled_gpu(queue.device));
-    return run_fused(info, sections, complete, groups, schedule, nullptr, {}, queue);
-  }
+  if (!queue.device.is_cuda()) return run_routed_on_cpu(sections, routing, complete, queue);
 
-  if (token_ends.front() < 0 || token_ends.back() > complete.tokens || !std::ranges::is_sorted(token_ends)) {
-    throw Error(fmt::format("token_ends must ascend, from 0 or more to at most the {} tokens", complete.tokens));
+  if (!is_vector_aligned({.x = complete.x, .tokens = source_tokens, .x_stride = complete.x_stride})) {
+    throw Error("a grouped product needs every token of x on a 16-byte boundary");
   }
-  for (int expert = 0; expert < count; ++expert) {
-    const std::int64_t first_token = expert == 0 ? 0 : token_ends[expert - 1];
-    Product part = complete;
-    part.x += first_token * part.x_stride;
-    part.y += first_token * part.y_stride;
-    part.tokens = token_ends[expert] - first_token;
-    if (part.tokens > 0) cpu::multiply(sections, expert * rows, rows, part, queue);
-  }
+  const cuda::Groups groups{.token_ends = routing.token_ends.data(),
+                            .sources = routing.sources,
+                            .source_tokens = static_cast<int>(source_tokens),
+                            .count = static_cast<int>(count),
+                            .is_settled = routing.is_settled};
+  const Schedule schedule = grouped_schedule(info, complete.tokens, groups.count, scheduled_gpu(queue.device));
+  run_fused(info, sections, complete, groups, schedule, nullptr, {}, queue);
 }
 
 }  // namespace welter

@@ -37,26 +37,32 @@ bool is_wide(const Routes& routes, const Bf16* from, const Bf16* to) {
   return routes.width % cuda::kWidePiece == 0 && addresses % (cuda::kWidePiece * sizeof(Bf16)) == 0;
 }
 
-cuda::LaunchShape shape_of(const Routes& routes, bool wide) {
+template <class Kernel, class... Arguments>
+void launch_over_pieces(Kernel kernel, bool wide, const Queue& queue, const Routes& routes, Arguments... arguments) {
   const std::int64_t pieces = routes.tokens * routes.width / (wide ? cuda::kWidePiece : 1);
-  return {cuda::blocks_for(pieces, cuda::kRouteThreads), cuda::kRouteThreads};
+  const cuda::LaunchShape shape{.grid = cuda::blocks_for(pieces, cuda::kRouteThreads),
+                                .threads = cuda::kRouteThreads,
+                                .pdl = cuda::takes_pdl(kernel, queue.device)};
+  cuda::launch(kernel, shape, queue, routes, arguments...);
 }
 #endif
 
 }  // namespace
 
-void sort_choices(std::span<const std::int32_t> choices, std::span<std::int32_t> token_ends,
-                  std::span<std::int32_t> places, const Queue& queue) {
+void sort_choices(std::span<const std::int32_t> choices, int top_k, const RowOrder& order, const Queue& queue) {
   backend_for(queue.device);
+  const auto& [token_ends, places, sources] = order;
   const std::size_t experts = token_ends.size();
-  if (experts == 0 || experts > kMaxFeatures || choices.size() > kMostRows || places.size() != choices.size()) {
-    throw Error(
-        fmt::format("cannot sort {} choices of {} experts into {} places", choices.size(), experts, places.size()));
+  if (experts == 0 || experts > kMaxFeatures || choices.size() > kMostRows || top_k < 1) {
+    throw Error(fmt::format("cannot sort {} choices of {} experts, {} to a token", choices.size(), experts, top_k));
   }
 #ifdef WELTER_HAS_CUDA
   if (queue.device.is_cuda()) {
-    return cuda::launch(cuda::sort_choices_kernel(), {static_cast<unsigned>(experts), cuda::kSortThreads}, queue,
-                        choices.data(), static_cast<int>(choices.size()), token_ends.data(), places.data());
+    const auto kernel = cuda::sort_choices_kernel();
+    const cuda::LaunchShape shape{.grid = static_cast<unsigned>(experts),
+                                  .threads = cuda::kSortThreads,
+                                  .pdl = cuda::takes_pdl(kernel, queue.device)};
+    return cuda::launch(kernel, shape, queue, choices.data(), static_cast<int>(choices.size()), top_k, order);
   }
 #endif
   const auto is_here = [&](std::int32_t choice) { return static_cast<std::uint32_t>(choice) < experts; };
@@ -68,6 +74,7 @@ void sort_choices(std::span<const std::int32_t> choices, std::span<std::int32_t>
   std::exclusive_scan(token_ends.begin(), token_ends.end(), token_ends.begin(), 0);
   for (std::size_t index = 0; index < choices.size(); ++index) {
     places[index] = is_here(choices[index]) ? token_ends[choices[index]]++ : -1;
+    if (places[index] >= 0) sources[places[index]] = static_cast<std::int32_t>(index / top_k);
   }
 }
 
@@ -76,7 +83,7 @@ void spread_tokens(const Routes& routes, const Bf16* x, Bf16* rows, const Queue&
 #ifdef WELTER_HAS_CUDA
   if (queue.device.is_cuda() && count > 0) {
     const bool wide = is_wide(routes, x, rows);
-    return cuda::launch(cuda::spread_tokens_kernel(wide), shape_of(routes, wide), queue, routes, x, rows);
+    return launch_over_pieces(cuda::spread_tokens_kernel(wide), wide, queue, routes, x, rows);
   }
 #endif
   for (std::int64_t choice = 0; choice < count; ++choice) {
@@ -91,7 +98,7 @@ void combine_rows(const Routes& routes, const Bf16* rows, const float* weights, 
 #ifdef WELTER_HAS_CUDA
   if (queue.device.is_cuda() && count > 0) {
     const bool wide = is_wide(routes, rows, y);
-    return cuda::launch(cuda::combine_rows_kernel(wide), shape_of(routes, wide), queue, routes, rows, weights, y);
+    return launch_over_pieces(cuda::combine_rows_kernel(wide), wide, queue, routes, rows, weights, y);
   }
 #endif
   for (std::int64_t token = 0; token < routes.tokens; ++token) {

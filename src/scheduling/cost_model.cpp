@@ -79,7 +79,7 @@ class Estimate {
            const GpuProperties& gpu)
       : schedule_(schedule),
         plan_(plan_fused(matrix, tokens, groups, schedule)),
-        occupancy_(occupancy_of(matrix, plan_, schedule, gpu, is_wgmma() && groups == 1)),
+        occupancy_(occupancy_of(matrix, plan_, schedule, gpu, is_wgmma())),
         decoder_(multiplied_layout(matrix.layout, schedule.pipeline) == Layout::huffman ? kHuffmanDecoder
                                                                                         : kLightDecoder),
         multiprocessors_(gpu.multiprocessors),

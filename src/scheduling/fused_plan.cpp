@@ -143,10 +143,11 @@ FusedPlan plan_fused(const MatrixInfo& matrix, std::int64_t tokens, int groups, 
   partition.sharers = schedule.multicast ? 2 : 1;
 
   // A group may start in the middle of a tile, and each group may leave one tile of tokens part empty.
-  const int group_rows = static_cast<int>(matrix.out_features) / groups;
+  const int group_rows = static_cast<int>(matrix.out_features) / std::max(groups, 1);
   const int straddle = groups > 1 && group_rows % kTileRows != 0 ? 1 : 0;
   partition.row_blocks = ceil_div(ceil_div(group_rows, kTileRows) + straddle, partition.consumers * partition.sharers);
-  const std::int64_t token_tiles = std::min(tokens, ceil_div<std::int64_t>(tokens, schedule.tile_tokens) + groups - 1);
+  const std::int64_t token_tiles =
+      std::min(tokens, ceil_div<std::int64_t>(tokens, schedule.tile_tokens) + std::max(groups - 1, 0));
   if (token_tiles * partition.row_blocks > 1 << 30)
     throw Error("the product is too large: give it fewer tokens at once");
   partition.token_tiles = static_cast<int>(token_tiles);
@@ -158,7 +159,8 @@ FusedPlan plan_fused(const MatrixInfo& matrix, std::int64_t tokens, int groups, 
   } else if (schedule.blocks != 0) {
     partition.gangs = std::min(partition.items(), schedule.blocks / partition.sharers);
   }
-  const int band_tiles = kBandTokens / schedule.tile_tokens;
+  // Each expert has weights of its own, so a longer band would keep nothing in L2.
+  const int band_tiles = groups > 0 ? 1 : kBandTokens / schedule.tile_tokens;
   const int bands = std::max((partition.token_tiles + band_tiles / 2) / band_tiles, 1);
   partition.band_tiles = round_up(ceil_div(partition.token_tiles, bands), partition.gang_clusters);
   partition.by_band_items = Divisor(partition.band_tiles * partition.row_blocks);

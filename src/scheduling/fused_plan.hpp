@@ -26,7 +26,7 @@ struct FusedPlan {
 std::optional<std::string_view> objection_to(const MatrixInfo& matrix, const Schedule& schedule,
                                              const GpuProperties& gpu);
 
-/// The schedule must be free of objections, except perhaps to its shared memory. `groups` is 1 for a plain product.
+/// The schedule must be free of objections, except perhaps to its shared memory. `groups` is 0 for a plain product.
 FusedPlan plan_fused(const MatrixInfo& matrix, std::int64_t tokens, int groups, const Schedule& schedule);
 
 /// How many of the plan's blocks an SM holds at once.

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "scheduling/cost_model.hpp"
+#include "scheduling/experts_rule.hpp"
 #include "scheduling/fused_plan.hpp"
 
 namespace welter {
@@ -33,7 +34,7 @@ struct Problem {
   const MatrixInfo& matrix;
   std::int64_t tokens;
   const GpuProperties& gpu;
-  int groups = 0;  // 0 for a plain product.
+  int groups = 0;  // 0 for a plain product. Only the mma kernel's grouped products are ranked.
   int parts = 0;   // If not 0, in_features must be added up in this many parts.
 };
 
@@ -79,19 +80,19 @@ void for_rings(const Problem& problem, Schedule schedule, const Visit& visit) {
 template <class Visit>
 void for_partitions(const Problem& problem, Schedule schedule, const Visit& visit) {
   const int multiprocessors = problem.gpu.multiprocessors;
-  const auto plan = [&] { return plan_fused(problem.matrix, problem.tokens, std::max(problem.groups, 1), schedule); };
+  const auto plan = [&] { return plan_fused(problem.matrix, problem.tokens, problem.groups, schedule); };
   const FusedPlan plain = plan();
   const std::int64_t items = plain.partition.items();
   const int room = multiprocessors * resident_blocks(problem.matrix, plain, schedule, problem.gpu);
 
-  // A grouped product has no workspace, which rules out Stream-K and the mma kernel's split.
+  // A grouped product has no workspace, which rules out the mma kernel's split.
   const bool wgmma = schedule.kernel == Kernel::wgmma;
-  const int most_split = wgmma || problem.groups == 0 ? cuda::kMaxSplit : 1;
+  const int most_split = problem.groups == 0 ? cuda::kMaxSplit : 1;
   for (schedule.split = 1; schedule.split <= most_split; ++schedule.split) {
-    const bool has_room = schedule.split == 1 || problem.groups != 0 || items * schedule.split <= 2 * room;
+    const bool has_room = schedule.split == 1 || items * schedule.split <= 2 * room;
     if (problem.parts == 0 ? has_room : schedule.split == problem.parts) visit(schedule);
   }
-  if (!wgmma || problem.groups != 0 || problem.parts > 1) return;
+  if (!wgmma || problem.parts > 1) return;
   for (schedule.blocks = multiprocessors; schedule.blocks <= std::min(room, 2 * multiprocessors);
        schedule.blocks *= 2) {
     for (const bool multicast : {false, true}) {
@@ -110,9 +111,8 @@ std::vector<Schedule> ranked_schedules(const Problem& problem, Pipeline pipeline
   std::multimap<double, Schedule> ranked;
   const auto consider = [&](const Schedule& schedule) {
     if (objection_to(problem.matrix, schedule, problem.gpu)) return;
-    ranked.emplace(
-        estimated_microseconds(problem.matrix, problem.tokens, std::max(problem.groups, 1), schedule, problem.gpu),
-        schedule);
+    ranked.emplace(estimated_microseconds(problem.matrix, problem.tokens, problem.groups, schedule, problem.gpu),
+                   schedule);
   };
   for (const int tile_tokens : tile_widths(problem, multiplied_layout(problem.matrix.layout, pipeline), kernel)) {
     for (int consumers = 1; consumers <= cuda::kMaxConsumers; ++consumers) {
@@ -168,6 +168,7 @@ std::vector<Schedule> promising_schedules(const MatrixInfo& matrix, std::int64_t
 }
 
 Schedule grouped_schedule(const MatrixInfo& experts, std::int64_t tokens, int groups, const GpuProperties& gpu) {
+  if (native_kernel(gpu) == Kernel::wgmma) return hopper_experts_schedule(experts, tokens, groups, gpu);
   // Callers cannot keep this schedule as they keep others, and ranking takes longer than a launch.
   constexpr std::size_t kMostRemembered = 4096;
   const auto key = std::tuple(experts.layout, experts.max_tile_bytes, experts.out_features, experts.in_features,

@@ -133,11 +133,7 @@ class Multiply : public OnEachDevice {
           fmt::format("{}x{} {}, {} tokens", test.out_features, test.in_features, layout_name(layout), test.tokens));
       const PackedMatrix packed = weights.pack(layout, queue);
       if (!test.token_ends.empty()) {
-        const OnQueue y(std::vector(expected.size(), kUntouched), queue);
-        const OnQueue token_ends(test.token_ends, queue);
-        product.y = y.data() + test.padding;
-        multiply_grouped(packed.view(), token_ends.span(), product, queue);
-        EXPECT_TRUE(agrees(y.download(), expected));
+        expect_experts_agree(test, packed.view(), product, x, expected);
         continue;
       }
       for (const Schedule& schedule : schedules_to_test(packed.info(), test.tokens, queue.device)) {
@@ -146,6 +142,29 @@ class Multiply : public OnEachDevice {
             << describe(schedule, layout);
       }
     }
+  }
+
+  /// With the tokens in order, and then gathered from an x that holds them backwards, by a product under PDL.
+  void expect_experts_agree(const Case& test, const PackedView& experts, Product product, const std::vector<Bf16>& x,
+                            const std::vector<Expected>& expected) const {
+    std::vector<std::int32_t> backwards;
+    std::vector<Bf16> reversed;
+    for (auto token = static_cast<std::int32_t>(test.tokens) - 1; token >= 0; --token) {
+      backwards.push_back(token);
+      std::copy_n(&x[token * test.x_stride()], test.x_stride(), std::back_inserter(reversed));
+    }
+    const OnQueue token_ends(test.token_ends, queue);
+    const OnQueue sources(backwards, queue);
+    const OnQueue scattered(reversed, queue);
+    const OnQueue y(std::vector(expected.size(), kUntouched), queue);
+    const OnQueue gathered_y(std::vector(expected.size(), kUntouched), queue);
+    product.y = y.data() + test.padding;
+    multiply_grouped(experts, token_ends.span(), product, queue);
+    product.x = scattered.data() + test.padding;
+    product.y = gathered_y.data() + test.padding;
+    multiply_routed(experts, {token_ends.span(), sources.data(), test.tokens, true}, product, queue);
+    EXPECT_TRUE(agrees(y.download(), expected));
+    EXPECT_TRUE(agrees(gathered_y.download(), expected));
   }
 
   /// Multiplying by identity columns adds one weight to zeros, so only the sign of a zero may change.
@@ -225,6 +244,25 @@ TEST_P(Multiply, SendsEachTokenToItsExpert) {
   expect_agreement({70 * 64, 256, 7, false, Epilogue::none, 0, many});
 }
 
+TEST_P(Multiply, GivesExpertsEveryWidthOfTile) {
+  for (const std::vector<std::int32_t>& counts : {std::vector{3, 0, 9, 1, 2},
+                                                  {40, 0, 0, 1, 0, 0, 0},
+                                                  {70, 3, 0, 0, 0, 1},
+                                                  {1, 32, 33, 0, 64, 65, 128, 129, 161, 193, 225, 256, 257, 600}}) {
+    std::vector<std::int32_t> ends;
+    std::partial_sum(counts.begin(), counts.end(), std::back_inserter(ends));
+    expect_agreement({128 * std::ssize(ends), 296, ends.back() + 2, true, Epilogue::none, 8, ends});
+  }
+}
+
+TEST_P(Multiply, GivesEachBlockManyExpertsInTurn) {
+  for (const int most_tokens : {5, 150}) {
+    std::vector<std::int32_t> ends;
+    for (int expert = 0, end = 0; expert < 300; ++expert) ends.push_back(end += expert * 37 % most_tokens);
+    expect_agreement({300 * 130, 128, ends.back(), false, Epilogue::swiglu, 0, ends});
+  }
+}
+
 TEST_P(Multiply, GivesTheSameBitsEveryTime) {
   const Case test{640, 2048, 20};
   const OnQueue x(activations(test), queue);
@@ -246,7 +284,7 @@ TEST_P(Multiply, GivesTheSameBitsWithEveryTileThatAddsInAsManyParts) {
   std::map<int, std::vector<Bf16>> by_parts;
   for (const Schedule& schedule : schedules_to_test(packed.info(), 330, queue.device)) {
     if (schedule.pipeline != Pipeline::direct) continue;
-    if (schedule.split == kStreamK && !plan_fused(packed.info(), 330, 1, schedule).partition.chained) continue;
+    if (schedule.split == kStreamK && !plan_fused(packed.info(), 330, 0, schedule).partition.chained) continue;
     const int parts = std::max(schedule.split, 1);
     const Schedule by_rule = schedule_in_parts(packed.info(), 330, parts, queue.device).value();
     if (schedule.kernel != by_rule.kernel) continue;
@@ -274,6 +312,11 @@ TEST_P(Multiply, NamesWhatIsWrongWithAProduct) {
   const std::vector<std::int32_t> token_ends{1, 2};
   EXPECT_THAT([&] { multiply_grouped(packed.view(), token_ends, {.tokens = 2}, queue); },
               ThrowsMessage<Error>(HasSubstr("9 rows do not divide among 2")));
+  if (queue.device.is_cuda()) return;
+  EXPECT_THAT(([&] {
+                multiply_routed(packed.view(), {std::vector{2}, token_ends.data(), 2}, {.tokens = 2}, queue);
+              }),
+              ThrowsMessage<Error>(HasSubstr("not among the 2 of x")));
 }
 
 }  // namespace

@@ -62,7 +62,7 @@ TEST(ScheduleRule, AddsInThePartsThatItIsAskedFor) {
   for (const int tokens : {1, 100, 1000, 5000}) {
     for (int parts = 1; parts <= 6; ++parts) {
       const Schedule schedule = best_schedule_in_parts(info, tokens, parts, h100()).value();
-      const cuda::Partition partition = plan_fused(info, tokens, 1, schedule).partition;
+      const cuda::Partition partition = plan_fused(info, tokens, 0, schedule).partition;
       EXPECT_EQ(partition.split, parts);
       EXPECT_TRUE(schedule.split != kStreamK || partition.chained);
     }
@@ -78,7 +78,7 @@ TEST(ScheduleRule, KeepsClustersWithinASliceOfTheGpu) {
     for (const int tokens : {1, 4000}) {
       for (const Schedule& schedule : promising_schedules(info, tokens, slice)) {
         if (schedule.kernel != Kernel::wgmma || schedule.pipeline == Pipeline::full_decode) continue;
-        EXPECT_LE(plan_fused(info, tokens, 1, schedule).partition.blocks_per_item(), slice.largest_cluster);
+        EXPECT_LE(plan_fused(info, tokens, 0, schedule).partition.blocks_per_item(), slice.largest_cluster);
       }
     }
     const Schedule planned{Pipeline::direct, Kernel::wgmma, 8, 64, 5, 2, 2};
@@ -103,7 +103,7 @@ TEST(SplitK, CutsAsCublasDoesButLeavesEachPartATile) {
     const int tiles = layout::geometry_of(info).column_tiles();
     for (int split = 1; split <= std::min(tiles, cuda::kMaxSplit); ++split) {
       const cuda::Partition partition =
-          plan_fused(info, 1, 1, {Pipeline::direct, Kernel::wgmma, 8, 64, split}).partition;
+          plan_fused(info, 1, 0, {Pipeline::direct, Kernel::wgmma, 8, 64, split}).partition;
       EXPECT_GE(partition.part_start(split, tiles), steps);
       for (int part = 0; part < split; ++part) {
         EXPECT_LT(partition.part_start(part, tiles), std::min(partition.part_start(part + 1, tiles), steps));
@@ -116,7 +116,7 @@ TEST(SplitK, CutsAsCublasDoesButLeavesEachPartATile) {
 
 TEST(ScheduleRule, KnowsThatClustersOfFiveCannotGiveEachOf120BlocksAnSm) {
   const auto estimate = [](int split) {
-    return estimated_microseconds(matrix(Layout::palette, std::int64_t{24} * 128, 8192, 48), 8, 1,
+    return estimated_microseconds(matrix(Layout::palette, std::int64_t{24} * 128, 8192, 48), 8, 0,
                                   {Pipeline::direct, Kernel::wgmma, 8, 128, split, 4, 6}, h100());
   };
   EXPECT_LT(estimate(4), estimate(3));
@@ -155,7 +155,7 @@ TEST(StreamK, GivesEachTileToOneBlockAndNoBlockTwoMoreThanAnother) {
     const int out_features = up_to(40000);
     const MatrixInfo info = matrix(Layout::palette, out_features, up_to(9000), 16);
     const Schedule schedule{Pipeline::direct, Kernel::wgmma, 128, 128, kStreamK, 2, 2, trial % 2 == 0, 1 + up_to(300)};
-    const cuda::Partition partition = plan_fused(info, up_to(600), 1, schedule).partition;
+    const cuda::Partition partition = plan_fused(info, up_to(600), 0, schedule).partition;
     ASSERT_LE(partition.clusters() * partition.sharers, schedule.blocks);
     ASSERT_EQ(partition.whole_jobs % partition.gangs, 0);
     ASSERT_GE(partition.share_tiles, 1);

@@ -13,6 +13,8 @@ from welter import _core
 from welter.torch import _ahead
 from welter.torch._native import cuda_index, queue_on, scheduler_on
 
+_PREFETCH_BYTES = 8 << 20
+
 _recordings: list[list[tuple["Matrix", int]]] = []
 _exact_schedules: dict[object, _core.ExactSchedules] = collections.defaultdict(_core.ExactSchedules)
 
@@ -49,8 +51,10 @@ class Matrix:
         settings = _blas_settings()
         return _exact_schedules[self.index, self.info.layout, self._rows, self._width, self.transposed, settings]
 
-    def multiply(self, x: Tensor, bias: Tensor | None = None, swiglu: bool = False) -> Tensor:
-        """x Wᵀ + bias or, with `swiglu`, silu(gate) * up of its alternating columns."""
+    def multiply(
+        self, x: Tensor, bias: Tensor | None = None, swiglu: bool = False, following: "Matrix | None" = None
+    ) -> Tensor:
+        """x Wᵀ + bias or, with `swiglu`, silu(gate) * up of its alternating columns. It prefetches `following`."""
         shape, width = x.shape, self._width
         if x.dtype is not torch.bfloat16 or not shape or shape[-1] != width or x.device != self.device:
             self._refuse(x)
@@ -88,23 +92,36 @@ class Matrix:
         room = 0 if workspace is None else workspace.data_ptr()
         index = self.index
         stream, threads = (torch._C._cuda_getCurrentRawStream(index), 0) if index >= 0 else (0, torch.get_num_threads())
-        linear.multiply(address, y.data_ptr(), tokens, stride, bias_address, room, needed, stream, threads, within)
+        hint = (0, 0) if following is None else (following.address, min(following.info.packed_bytes, _PREFETCH_BYTES))
+        linear.multiply(
+            address, y.data_ptr(), tokens, stride, bias_address, room, needed, stream, threads, within, *hint
+        )
         return y
 
-    def multiply_grouped(self, x: Tensor, token_ends: Tensor, swiglu: bool = False) -> Tensor:
-        """The tokens up to `token_ends[e]` meet expert e. Those past the last end are left unwritten."""
+    def multiply_grouped(
+        self, x: Tensor, token_ends: Tensor, swiglu: bool = False, sources: Tensor | None = None, settled: bool = False
+    ) -> Tensor:
+        """The tokens up to `token_ends[e]` meet expert e. Those past the last end are left unwritten.
+
+        `sources` and `settled` are as in `Routing` of `product.hpp`.
+        """
         if x.dtype is not torch.bfloat16 or x.shape[1:] != (self._width,) or x.device != self.device:
             self._refuse(x)
-        experts, token_ends = token_ends.numel(), token_ends.contiguous()
-        if token_ends.dtype != torch.int32 or token_ends.device != x.device or experts == 0 or self._rows % experts:
+        experts = token_ends.numel()
+        if not _is_index(token_ends, x) or experts == 0 or self._rows % experts:
             raise RuntimeError(f"token_ends must be one torch.int32 on {x.device} for each expert of {self._rows} rows")
-        y = x.new_empty(len(x), self._rows // experts // (2 if swiglu else 1))
+        if sources is not None and not _is_index(sources, x):
+            raise RuntimeError(f"sources must be a vector of torch.int32 on {x.device}")
+        settled, token_ends = settled and token_ends.is_contiguous(), token_ends.contiguous()
+        sources = None if sources is None else sources.contiguous()
+        y = x.new_empty((x if sources is None else sources).shape[0], self._rows // experts // (2 if swiglu else 1))
         x, stride = _as_rows(x, self._width)
         if stride % 8 or x.data_ptr() % 16:
             stride = -(-self._width // 8) * 8
             x = x.new_empty(len(x), stride)[:, : self._width].copy_(x)
+        routing = token_ends.data_ptr(), experts, 0 if sources is None else sources.data_ptr(), x.shape[0], settled
         linear, queue = self._gated if swiglu else self.linear, queue_on(self.device)
-        linear.multiply_grouped(token_ends.data_ptr(), experts, x.data_ptr(), y.data_ptr(), len(x), stride, queue)
+        linear.multiply_grouped(*routing, x.data_ptr(), y.data_ptr(), y.shape[0], stride, queue)
         return y
 
     def gather_rows(self, rows: Tensor) -> Tensor:
@@ -151,6 +168,10 @@ def recording() -> Iterator[list[tuple[Matrix, int]]]:
         yield _recordings[-1]
     finally:
         _recordings.pop()
+
+
+def _is_index(index: Tensor, x: Tensor) -> bool:
+    return index.dtype == torch.int32 and index.dim() == 1 and index.device == x.device
 
 
 def _as_rows(x: Tensor, width: int) -> tuple[Tensor, int]:

@@ -45,15 +45,22 @@ def _infer_product(x: Tensor, handle: Tensor, operand: Tensor | None, out_featur
     return x.new_empty((*x.shape[:-1], out_features))
 
 
+def _infer_grouped(
+    x: Tensor, handle: Tensor, ends: Tensor, out_features: int, swiglu: bool, sources: Tensor | None = None, *_: bool
+) -> Tensor:
+    return x.new_empty(((x if sources is None else sources).shape[0], out_features))
+
+
 linear = define(
     "linear(Tensor x, Tensor handle, Tensor? bias, int out_features, bool swiglu) -> Tensor",
     lambda x, handle, bias, out_features, swiglu: matrix_of(handle).multiply(x, bias, swiglu),
     _infer_product,
 )
 grouped_linear = define(
-    "grouped_linear(Tensor x, Tensor handle, Tensor token_ends, int out_features, bool swiglu) -> Tensor",
-    lambda x, handle, token_ends, out_features, swiglu: matrix_of(handle).multiply_grouped(x, token_ends, swiglu),
-    _infer_product,
+    "grouped_linear(Tensor x, Tensor handle, Tensor token_ends, int out_features, bool swiglu, Tensor? sources=None, "
+    "bool is_settled=False) -> Tensor",
+    lambda x, handle, token_ends, out_features, *how: matrix_of(handle).multiply_grouped(x, token_ends, *how),
+    _infer_grouped,
 )
 gather_rows = define(
     "gather_rows(Tensor rows, Tensor handle, int in_features) -> Tensor",

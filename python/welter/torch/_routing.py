@@ -1,5 +1,7 @@
 """Sorting tokens by expert, and summing what the experts make of them."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -11,11 +13,12 @@ from welter.torch._ops import define
 class Routing:
     """Rows, one for each token and each of its choices, sorted by expert.
 
-    A choice outside `range(expert_count)` adds nothing: another process has that expert.
+    A choice outside `range(expert_count)` adds nothing: another process has that expert. `sources` names
+    each row's token, so that a grouped product can do without `spread`.
     """
 
     def __init__(self, choices: Tensor, expert_count: int) -> None:
-        self.token_ends, self._places = _sort_choices(choices, expert_count)
+        self.token_ends, self._places, self.sources = _sort_choices(choices, expert_count)
 
     def expert_of_row(self) -> Tensor:
         every_row = torch.arange(self._places.numel(), dtype=torch.int32, device=self._places.device)
@@ -50,15 +53,16 @@ def _is_native(values: Tensor, weights: Tensor | None = None) -> bool:
     return values.dtype == torch.bfloat16 and not (needs_gradient and torch.is_grad_enabled())
 
 
-def _new_order(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    return choices.new_empty(experts, dtype=torch.int32), choices.new_empty(choices.shape, dtype=torch.int32)
+def _new_order(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    new = functools.partial(choices.new_empty, dtype=torch.int32)
+    return new(experts), new(choices.shape), new(choices.numel())
 
 
-def _run_sort(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    choices, (token_ends, places) = choices.int().contiguous(), _new_order(choices, experts)
-    queue = queue_on(choices.device)
-    _core.sort_choices(choices.data_ptr(), choices.numel(), token_ends.data_ptr(), experts, places.data_ptr(), queue)
-    return token_ends, places
+def _run_sort(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    choices, (token_ends, places, sources) = choices.int().contiguous(), _new_order(choices, experts)
+    (tokens, top_k), order = choices.shape, (token_ends.data_ptr(), experts, places.data_ptr(), sources.data_ptr())
+    _core.sort_choices(choices.data_ptr(), tokens, top_k, *order, queue_on(choices.device))
+    return token_ends, places, sources
 
 
 def _routes(places: Tensor, values: Tensor, count: int) -> tuple[int, int, int, int]:
@@ -83,7 +87,7 @@ def _run_combine(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor
     return y
 
 
-_sort_choices = define("sort_choices(Tensor choices, int experts) -> (Tensor, Tensor)", _run_sort, _new_order)
+_sort_choices = define("sort_choices(Tensor choices, int experts) -> (Tensor, Tensor, Tensor)", _run_sort, _new_order)
 _spread_tokens = define(
     "spread_tokens(Tensor x, Tensor places) -> Tensor",
     _run_spread,

@@ -172,11 +172,11 @@ class WelterExpertsMethod(_Method, OnlineMoEMethodBase):
             topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
         routing = Routing(topk_ids, experts)
 
-        rows = routing.spread(x)
+        sources: Tensor | None = routing.sources
         if layer.apply_router_weight_on_input:
-            rows = rows * routing.in_row_order(topk_weights.to(x.dtype))[:, None]
-        rows = self._activations(layer, rows, routing)
-        rows = _ops.grouped_linear(rows, layer.w2_weight_handle, routing.token_ends, hidden_size, False)
+            x, sources = routing.spread(x) * routing.in_row_order(topk_weights.to(x.dtype))[:, None], None
+        rows = self._activations(layer, x, routing, sources)
+        rows = _ops.grouped_linear(rows, layer.w2_weight_handle, routing.token_ends, hidden_size, False, None, True)
         rows = routing.add_bias(rows, layer.w2_bias if self.moe.has_bias else None)
         return routing.combine(rows, None if layer.apply_router_weight_on_input else topk_weights)
 
@@ -184,11 +184,11 @@ class WelterExpertsMethod(_Method, OnlineMoEMethodBase):
         is_plain = self.activation_config.clamp_limit is None and not self.moe.has_bias
         return is_plain and layer.activation == MoEActivation.SILU
 
-    def _activations(self, layer: Any, rows: Tensor, routing: Routing) -> Tensor:
+    def _activations(self, layer: Any, x: Tensor, routing: Routing, sources: Tensor | None) -> Tensor:
         height, width = layer.welter_shapes["w13_weight"][1], layer.welter_shapes["w2_weight"][2]
         if self._is_swiglu(layer):
-            return _ops.grouped_linear(rows, layer.w13_weight_handle, routing.token_ends, width, True)
-        rows = _ops.grouped_linear(rows, layer.w13_weight_handle, routing.token_ends, height, False)
+            return _ops.grouped_linear(x, layer.w13_weight_handle, routing.token_ends, width, True, sources)
+        rows = _ops.grouped_linear(x, layer.w13_weight_handle, routing.token_ends, height, False, sources)
         rows = routing.add_bias(rows, layer.w13_bias if self.moe.has_bias else None)
         return activate(rows, layer.activation, width, self.activation_config)
 

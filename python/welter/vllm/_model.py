@@ -12,9 +12,10 @@ from welter import _core
 from welter.torch import _native
 from welter.torch._compress import weight_bytes
 from welter.torch._linear import check_exact_schedules, pack_weight
+from welter.torch._ops import matrix_of
 from welter.torch._plans import use_plan
 from welter.torch._tensor import PackedTensor, have_same_bytes
-from welter.vllm import _graphs, _swiglu
+from welter.vllm import _graphs, _norm, _swiglu
 from welter.vllm._options import options_of
 from welter.vllm._weights import ServedStorage, as_parameter
 
@@ -46,6 +47,8 @@ class Packer:
             if hasattr(method, "applies_swiglu") and (activation := _swiglu.fusable_activation(mlp)):
                 method.applies_swiglu = True  # type: ignore[union-attr]
                 mlp.set_submodule(activation, nn.Identity())
+        if self.options.mode == "fast" and self.options.layout != "dense" and self._has_pdl():
+            _norm.prefer_our_norm(self._engine)
         return model
 
     def pack(self, weight: nn.Parameter, *, forced: bool = False, paired: bool = False) -> nn.Parameter:
@@ -69,6 +72,7 @@ class Packer:
             self._spend_budget(model, layers, self.options.memory_bytes)
         self._fill_slabs(0)
         self._tables.clear()
+        _link_across_attention(model)
         if self.options.plan is not None:
             use_plan(self.options.plan, self._engine.device_config.device)
         if self.options.exact:
@@ -80,6 +84,9 @@ class Packer:
         if layers:
             _graphs.watch_workers()
         torch.cuda.empty_cache()
+
+    def _has_pdl(self) -> bool:
+        return self._engine.device_config.device_type == "cuda" and torch.cuda.get_device_capability()[0] == 9
 
     def _encode(self, weight: nn.Parameter, **how: bool) -> PackedTensor | None:
         # Under a budget all start at their smallest, since no size is known before the last layer has been read.
@@ -117,6 +124,14 @@ class Packer:
         for storage, layout in zip(multiplied, _core.choose_layouts(sizes, other_bytes, budget_bytes), strict=True):
             if layout == "palette":
                 storage.hold(*in_palette(storage))
+
+
+def _link_across_attention(model: nn.Module) -> None:
+    for module in model.modules():
+        handles = [getattr(module._modules.get(name), "weight_handle", None) for name in ("qkv_proj", "o_proj")]
+        weights: list[Any] = [matrix_of(handle) for handle in handles if handle is not None]
+        if len(weights) == 2:
+            weights[0].following = weights[1]
 
 
 def _is_multiplied(layer: nn.Module) -> bool:

@@ -79,6 +79,7 @@ class LayerWeight:
     """
 
     live: ClassVar[weakref.WeakSet["LayerWeight"]] = weakref.WeakSet()
+    following: "LayerWeight | None" = None  # The next product's, if memory would be idle until then.
 
     def __init__(self, layer: nn.Module, name: str) -> None:
         self._layer, self._name, self._shape = weakref.ref(layer), name, tuple(getattr(layer, name).shape)
@@ -116,12 +117,15 @@ class LayerWeight:
 
     def multiply(self, x: Tensor, bias: Tensor | None, swiglu: bool) -> Tensor:
         if (matrix := self._matrix(swiglu)) is not None:
-            return matrix.multiply(x, bias, swiglu)
+            return matrix.multiply(x, bias, swiglu, self.following and self.following._matrix(False))
         return _activated(F.linear(x, self.parameter, bias), swiglu)
 
-    def multiply_grouped(self, x: Tensor, token_ends: Tensor, swiglu: bool) -> Tensor:
+    def multiply_grouped(
+        self, x: Tensor, token_ends: Tensor, swiglu: bool, sources: Tensor | None = None, settled: bool = False
+    ) -> Tensor:
         if (matrix := self._matrix(swiglu)) is not None:
-            return matrix.multiply_grouped(x, token_ends, swiglu)
+            return matrix.multiply_grouped(x, token_ends, swiglu, sources, settled)
+        x = x if sources is None else x[sources.clamp(0, len(x) - 1)]  # The sources of unused rows are unwritten.
         return _activated(torch._grouped_mm(x, self.parameter.mT, offs=token_ends), swiglu)
 
     def gather_rows(self, rows: Tensor) -> Tensor:

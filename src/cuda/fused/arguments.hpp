@@ -1,6 +1,7 @@
 // What the host hands to a fused kernel, and the limits that both sides must agree on.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 
@@ -17,11 +18,20 @@ inline constexpr int kMaxSplit = 8;  // The largest cluster that every Hopper GP
 /// The bytes of one token's activations in one step.
 inline constexpr int kTokenStepBytes = layout::kStepColumns * sizeof(Bf16);
 
+/// What one thread copies at once.
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kChunkColumns = kChunkBytes / sizeof(Bf16);
+
 inline constexpr int kTilePaletteBytes = layout::kTileRows * sizeof(layout::RowPalette);
 
 constexpr int block_threads(const Schedule& schedule) {
   // The loaders are a whole warpgroup, so that they can hand their registers to the consumers.
   return (schedule.tile_rows / layout::kTileRows + (schedule.kernel == Kernel::wgmma ? 1 : 0)) * layout::kTileThreads;
+}
+
+template <class Count>
+constexpr Count output_width(Count rows, Epilogue epilogue) {
+  return epilogue == Epilogue::swiglu ? rows / 2 : rows;
 }
 
 struct Output {
@@ -35,8 +45,16 @@ struct Output {
 /// The experts of a grouped product. A plain product is one group of all rows, with no `token_ends`.
 struct Groups {
   const std::int32_t* token_ends = nullptr;
+  const std::int32_t* sources = nullptr;
+  int source_tokens = 0;
   int count = 1;
   int rows = 0;
+  bool is_settled = false;
+
+  /// The token of x for a token of y.
+  [[nodiscard]] constexpr unsigned source_of(int token) const {
+    return sources == nullptr ? token : std::min<unsigned>(sources[token], source_tokens - 1);
+  }
 };
 
 /// Divides by multiplying, since a division takes a warp some 200 cycles. Dividends are below 2³¹.
@@ -129,6 +147,7 @@ struct FusedArguments {
   Groups groups;
   Partition partition;
   SharedPlan shared;
+  std::span<const std::byte> prefetch;
   /// The workspace, where blocks leave partials for each other. A warp's flag holds `nonce` while its partial waits.
   /// The nonce is new for each launch, so the workspace needs no clearing; see docs/kernels.md.
   float* partials = nullptr;

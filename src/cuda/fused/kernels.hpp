@@ -13,10 +13,16 @@ using WgmmaKernel = KernelPointer<TensorMaps, FusedArguments>;
 using MmaKernel = KernelPointer<FusedArguments>;
 
 WgmmaKernel wgmma_kernel(Layout layout, int tile_tokens);
+WgmmaKernel experts_kernel(Layout layout, int tile_tokens);
 
 /// The second adds up a split of the first.
 MmaKernel mma_kernel(Layout layout, int tile_tokens);
 MmaKernel mma_reduction_kernel(int tile_tokens);
+
+template <auto Has>
+constexpr bool has_narrower(int tokens) {
+  return tokens > kMinTileTokens && (Has(tokens - kMinTileTokens) || has_narrower<Has>(tokens - kMinTileTokens));
+}
 
 /// Calls `visitor` with `tile_tokens` as a constant. It must be one of the widths for which `Has` holds.
 template <int Most, auto Has, class Visitor>
@@ -24,7 +30,7 @@ auto with_tile_tokens(int tile_tokens, const Visitor& visitor) {
   if constexpr (!Has(Most)) {
     return with_tile_tokens<Most - kMinTileTokens, Has>(tile_tokens, visitor);
   } else {
-    if constexpr (Most > kMinTileTokens) {
+    if constexpr (has_narrower<Has>(Most)) {
       if (tile_tokens < Most) return with_tile_tokens<Most - kMinTileTokens, Has>(tile_tokens, visitor);
     }
     return visitor(std::integral_constant<int, Most>{});

@@ -46,15 +46,13 @@ struct TokenRows {
   }
 };
 
-int output_width(int rows, const Output& output) { return output.epilogue == Epilogue::swiglu ? rows / 2 : rows; }
-
 /// An expert's tokens end anywhere, so its boxes are small. Otherwise the matrix's end cuts the last box short.
 int output_box_tokens(const FusedArguments& arguments, int tile_tokens) {
   constexpr int kVectorValues = 16 / sizeof(Bf16);
   const Output& output = arguments.output;
   const Groups& groups = arguments.groups;
   const bool is_aligned = reinterpret_cast<std::uintptr_t>(output.y) % 16 == 0 && output.stride % kVectorValues == 0 &&
-                          output_width(groups.rows, output) % kVectorValues == 0;
+                          output_width(groups.rows, output.epilogue) % kVectorValues == 0;
   if (!is_wide(tile_tokens) || arguments.partition.split > 1 || !is_aligned) return 0;
   if (groups.token_ends == nullptr) return box_tokens(tile_tokens);
   return groups.rows % layout::kTileRows == 0 ? kMinTileTokens : 0;
@@ -62,13 +60,16 @@ int output_box_tokens(const FusedArguments& arguments, int tile_tokens) {
 
 TensorMaps tensor_maps(const FusedArguments& arguments, int tile_tokens, Device device) {
   const DeviceGuard guard(device);
-  const TokenRows x{arguments.x, arguments.x_stride, arguments.matrix.geometry.in_features, arguments.tokens};
-  TensorMaps maps{.activations = x.map(layout::kStepColumns, box_tokens(tile_tokens))};
-  const int last_tokens = arguments.tokens % box_tokens(tile_tokens);
-  maps.last_activations = last_tokens == 0 ? maps.activations : x.map(layout::kStepColumns, last_tokens);
+  TensorMaps maps;
+  if (arguments.groups.token_ends == nullptr) {
+    const TokenRows x{arguments.x, arguments.x_stride, arguments.matrix.geometry.in_features, arguments.tokens};
+    maps.activations = x.map(layout::kStepColumns, box_tokens(tile_tokens));
+    const int last_tokens = arguments.tokens % box_tokens(tile_tokens);
+    maps.last_activations = last_tokens == 0 ? maps.activations : x.map(layout::kStepColumns, last_tokens);
+  }
   if (const Output& output = arguments.output; output.box_tokens != 0) {
-    const TokenRows y{output.y, output.stride, output_width(arguments.groups.rows, output), arguments.tokens};
-    maps.outputs = y.map(output_width(layout::kTileRows, output), output.box_tokens);
+    const TokenRows y{output.y, output.stride, output_width(arguments.groups.rows, output.epilogue), arguments.tokens};
+    maps.outputs = y.map(output_width(layout::kTileRows, output.epilogue), output.box_tokens);
   }
   return maps;
 }
@@ -108,7 +109,9 @@ void launch_fused(FusedArguments arguments, const Schedule& schedule, const Queu
       shape.shared_bytes = std::max(shape.shared_bytes, gpu.shared_bytes_per_multiprocessor / (most + 1));
     }
     arguments.output.box_tokens = output_box_tokens(arguments, schedule.tile_tokens);
-    launch(wgmma_kernel(arguments.matrix.layout, schedule.tile_tokens), shape, queue,
+    const bool is_grouped = arguments.groups.token_ends != nullptr;
+    if (is_grouped && is_wide(schedule.tile_tokens)) shape.threads += gathering_threads(schedule.tile_tokens);
+    launch((is_grouped ? experts_kernel : wgmma_kernel)(arguments.matrix.layout, schedule.tile_tokens), shape, queue,
            tensor_maps(arguments, schedule.tile_tokens, queue.device), arguments);
     return;
   }

@@ -9,8 +9,6 @@ namespace {
 
 using namespace layout;
 
-constexpr int kChunkBytes = 16;
-constexpr int kChunkColumns = kChunkBytes / sizeof(Bf16);
 constexpr int kStepChunks = kStepColumns / kChunkColumns;
 
 /// Where a chunk of a token's activations lies in a stage. The swizzle spreads eight tokens over all banks.
@@ -124,7 +122,8 @@ class MmaBlock {
     const int tokens = min(Tokens, work_.end_token - work_.first_token);
 #pragma unroll 1
     for (int token = threadIdx.x / kTileChunks; token < tokens; token += blockDim.x / kTileChunks) {
-      const Bf16* from = arguments_.x + (work_.first_token + token) * arguments_.x_stride + column;
+      const Bf16* from =
+          arguments_.x + arguments_.groups.source_of(work_.first_token + token) * arguments_.x_stride + column;
       std::byte* place = to + chunk_offset<Tokens>(chunk / kStepChunks, token, chunk % kStepChunks);
       if (columns >= kChunkColumns) [[likely]] {
         ptx::copy_async(place, from);

@@ -7,8 +7,11 @@
 
 namespace welter::cuda {
 
-template <class Code, int Tokens>
+template <class TileCode, int Tokens, bool Grouped = false>
 struct WgmmaBlock {
+  using Code = TileCode;
+  static constexpr int kTokens = Tokens;
+  static constexpr bool kGrouped = Grouped;
   static constexpr int kActivationStageBytes = Tokens * kTokenStepBytes;
   static constexpr int kActivationBarriers = kMaxStages * Ring::kStageBarrierBytes;
   static constexpr int kOutputBarriers = kActivationBarriers + kMaxActivationStages * Ring::kStageBarrierBytes;
@@ -22,8 +25,8 @@ struct WgmmaBlock {
 
   __device__ ptx::SharedAddress address(int offset) const { return ptx::shared_address(memory) + offset; }
   __device__ int consumers() const { return arguments.partition.consumers; }
-  __device__ bool is_split() const { return arguments.partition.split > 1; }
-  __device__ int sharers() const { return is_wide(Tokens) ? arguments.partition.sharers : 1; }
+  __device__ bool is_split() const { return !(Grouped && is_wide(Tokens)) && arguments.partition.split > 1; }
+  __device__ int sharers() const { return is_wide(Tokens) && !Grouped ? arguments.partition.sharers : 1; }
   __device__ bool multicasts() const { return sharers() > 1; }
 
   /// The grid's x is the rank in a cluster, and y and z together count clusters. With gangs, z counts those.
@@ -35,7 +38,10 @@ struct WgmmaBlock {
   /// Whether the work runs to the end of its rows, so that this block stores its outputs.
   __device__ bool finishes(const Work& work) const { return work.end_step == arguments.matrix.geometry.steps(); }
   /// Whether the outputs leave through the ring of activations; see wgmma_outputs.cuh.
-  __device__ bool stages_outputs(const Work& work) const { return is_wide(Tokens) && !is_split() && finishes(work); }
+  __device__ bool stages_outputs(const Work& work) const {
+    if constexpr (Grouped) return is_wide(Tokens) && is_wide(work.end_token - work.first_token);
+    return is_wide(Tokens) && !is_split() && finishes(work);
+  }
 
   __device__ Ring weight_ring() const { return {address(0), arguments.shared.stages}; }
   __device__ Ring activation_ring() const { return {address(kActivationBarriers), arguments.shared.activation_stages}; }
@@ -59,7 +65,7 @@ struct WgmmaBlock {
     const int warps = consumers() * layout::kStrips;
     const int setters = warps - 1;
     weight_ring().init(setters - warp, setters, Code::kHasTails ? 1 + consumers() : 1, warps * layout::kLanes);
-    activation_ring().init(warp - 1, setters, 1, sharers() * warps);
+    activation_ring().init(warp - 1, setters, Grouped ? gathering_threads(Tokens) : 1, sharers() * warps);
     if (is_wide(Tokens) && !is_split()) {
 #pragma unroll 1
       for (int stage = setters - warp; stage < arguments.shared.activation_stages; stage += setters) {
@@ -90,14 +96,13 @@ struct WgmmaBlock {
            cursor.share_end > arguments.partition.share_start(gang());
   }
 
-  template <bool MayBeGrouped = true>
   __device__ __forceinline__ Work take_work(Cursor& cursor) const {
     const Partition& partition = arguments.partition;
     const unsigned column_tiles = arguments.matrix.geometry.column_tiles();
     const bool is_whole = cursor.whole_job < partition.whole_jobs;
     const int shared_job = is_whole ? 0 : partition.by_column_tiles.divide(cursor.share_end - 1);
     const int job = is_whole ? cursor.whole_job : partition.whole_jobs + shared_job;
-    Work work = find_work<Tokens, MayBeGrouped>(arguments, job * partition.gang_clusters + place_in_gang(), rank());
+    Work work = find_work<Tokens, false>(arguments, job * partition.gang_clusters + place_in_gang(), rank());
     if (is_whole) {
       cursor.whole_job += partition.gangs;
     } else {
@@ -112,11 +117,21 @@ struct WgmmaBlock {
   /// Calls `body` with each piece of the block's work in turn. Every warp walks the same list.
   template <class Body>
   __device__ __forceinline__ void for_work(const Body& body) const {
+    if constexpr (Grouped) {
 #pragma unroll 1
-    for (Cursor cursor = first_cursor(); has_work(cursor);) {
-      const Work work = take_work(cursor);
-      if (work.first_token < work.end_token) body(work);
-      __syncwarp();
+      for (int item = cluster(); item < arguments.partition.whole_jobs; item += arguments.partition.gangs) {
+        const Work work = find_work<Tokens>(arguments, item, rank());
+        if (work.first_token >= work.end_token) break;  // The tiles that the routing leaves unused come last.
+        body(work);
+        __syncwarp();
+      }
+    } else {
+#pragma unroll 1
+      for (Cursor cursor = first_cursor(); has_work(cursor);) {
+        const Work work = take_work(cursor);
+        if (work.first_token < work.end_token) body(work);
+        __syncwarp();
+      }
     }
   }
 };

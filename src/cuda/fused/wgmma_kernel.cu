@@ -6,14 +6,6 @@
 namespace welter::cuda {
 namespace {
 
-constexpr int kLoaderRegisters = 40;
-
-/// What the loaders give up, shared among as many consumers as a block can have, in the hardware's units of 8.
-constexpr int consumer_registers(WgmmaWidths widths, int tile_tokens) {
-  const int start = widths.registers(tile_tokens);
-  return start + (start - kLoaderRegisters) / widths.most_consumers(tile_tokens) / 8 * 8;
-}
-
 template <class Code, int Tokens>
 __global__ void __maxnreg__(WgmmaWidths::of<Code>().registers(Tokens))
     fused_wgmma(const __grid_constant__ TensorMaps maps, const __grid_constant__ FusedArguments arguments) {
@@ -21,7 +13,7 @@ __global__ void __maxnreg__(WgmmaWidths::of<Code>().registers(Tokens))
   const WgmmaBlock<Code, Tokens> block{arguments, memory};
   const int consumer_warps = block.consumers() * layout::kStrips;
   if (block.warp == 0) {
-    WgmmaLoader<Code, Tokens>(block).prefetch_first_tiles();
+    WgmmaLoader(block).prefetch_first_tiles();
   } else if (block.warp < consumer_warps && ptx::elect()) {
     block.init_barriers();
   }
@@ -31,12 +23,12 @@ __global__ void __maxnreg__(WgmmaWidths::of<Code>().registers(Tokens))
 
   if (block.warp >= consumer_warps) {
     ptx::shrink_registers<kLoaderRegisters>();
-    WgmmaLoader<Code, Tokens>(block).run(block.warp - consumer_warps, maps);
+    WgmmaLoader(block).run(block.warp - consumer_warps, maps);
   } else {
     block.wait_for_barriers();
     block.wait_for_partner();
     ptx::grow_registers<consumer_registers(WgmmaWidths::of<Code>(), Tokens)>();
-    WgmmaConsumer<Code, Tokens>(block).run();
+    WgmmaConsumer(block).run();
   }
 }
 

@@ -12,16 +12,18 @@
 
 namespace welter::cuda {
 
-template <class Code, int Tokens>
+template <class Block>
 class WgmmaLoader {
+  using Code = typename Block::Code;
+  static constexpr int kTokens = Block::kTokens;
+
  public:
-  __device__ explicit WgmmaLoader(const WgmmaBlock<Code, Tokens>& block)
-      : block_(block), matrix_(block.arguments.matrix) {}
+  __device__ explicit WgmmaLoader(const Block& block) : block_(block), matrix_(block.arguments.matrix) {}
 
   __device__ __forceinline__ void run(int loader_warp, const TensorMaps& maps) {
     Ring ring = loader_warp >= kActivations ? block_.activation_ring() : block_.weight_ring();
-    OutputStorer<Code, Tokens> storer(block_, maps.outputs);
-    if (loader_warp == kActivations && ptx::elect()) {
+    OutputStorer<Block> storer(block_, maps.outputs);
+    if (!Block::kGrouped && loader_warp == kActivations && ptx::elect()) {
       ptx::prefetch_tensor_map(maps.activations);
       ptx::prefetch_tensor_map(maps.last_activations);
     }
@@ -30,17 +32,18 @@ class WgmmaLoader {
         load_planes(work, ring);
       } else if (loader_warp == kTails && Code::kHasTails) {
         load_tails(work, ring);
-      } else if (loader_warp == kActivations) {
+      } else if (!Block::kGrouped && loader_warp == kActivations) {
         load_activations(work, ring, maps);
       } else {
         if (start()) block_.wait_for_partner();
-        if constexpr (is_wide(Tokens)) {
+        if constexpr (is_wide(kTokens)) {
           if (loader_warp == kOutputs) storer.store(work, ring);
         }
       }
       if (block_.is_split()) ptx::cluster_meet();  // The meeting in `reduce_split_k` counts every thread.
     });
     start();
+    if (loader_warp == kPlanes && !Block::kGrouped && !is_wide(kTokens)) prefetch_for_later_kernel();
     if (loader_warp == kActivations && block_.multicasts()) outlive_partner(ring);
   }
 
@@ -48,9 +51,8 @@ class WgmmaLoader {
   __device__ __forceinline__ void prefetch_first_tiles() const {
     constexpr int kTilesAhead = 4;
     auto cursor = block_.first_cursor();
-    // Finding a group's work takes a trip to memory itself.
-    if (block_.arguments.groups.token_ends != nullptr || !block_.has_work(cursor)) return;
-    const Work work = block_.template take_work<false>(cursor);
+    if (!block_.has_work(cursor)) return;
+    const Work work = block_.take_work(cursor);
     const layout::Geometry& geometry = matrix_.geometry;
     const int row_tiles = min(block_.consumers(), geometry.row_tiles() - work.first_row_tile);
     if (row_tiles <= 0 || !ptx::elect()) return;
@@ -77,6 +79,19 @@ class WgmmaLoader {
     return true;
   }
 
+  /// The blocks take pieces in turn.
+  __device__ __forceinline__ void prefetch_for_later_kernel() const {
+    constexpr std::size_t kPieceBytes = 8192;
+    const std::span<const std::byte> bytes = block_.arguments.prefetch;
+    const Partition& partition = block_.arguments.partition;
+    if (!ptx::elect()) return;
+#pragma unroll 1
+    for (std::size_t end = (block_.cluster() * gridDim.x + block_.rank() + 1) * kPieceBytes; end <= bytes.size();
+         end += partition.clusters() * gridDim.x * kPieceBytes) {
+      ptx::bulk_prefetch(bytes.data() + end - kPieceBytes, kPieceBytes, ptx::cache_policy(false));
+    }
+  }
+
   /// The block must not end before its partner's last arrivals at its barriers have landed.
   __device__ __forceinline__ void outlive_partner(Ring& ring) const {
 #pragma unroll 1
@@ -85,7 +100,7 @@ class WgmmaLoader {
   }
 
   __device__ ptx::CachePolicy weight_policy() const {
-    return ptx::cache_policy(block_.arguments.tokens <= Tokens || block_.arguments.groups.token_ends != nullptr);
+    return ptx::cache_policy(Block::kGrouped || block_.arguments.tokens <= kTokens);
   }
 
   __device__ __forceinline__ void load_planes(const Work& work, Ring& ring) {
@@ -102,7 +117,7 @@ class WgmmaLoader {
       copy(stage.low(place), matrix_.low + step * layout::LowPlane::kStepBytes, steps * layout::LowPlane::kStepBytes);
       copy(stage.codes(place), matrix_.codes + step * CodePlane::kStepBytes, steps * CodePlane::kStepBytes);
     };
-    start();
+    if (start() && Block::kGrouped) load_table();
 #pragma unroll 1
     for (int tile = work.first_column_tile(); tile < work.end_column_tile(); ++tile, ring.advance()) {
       const bool opens = tile == work.first_column_tile();
@@ -163,29 +178,29 @@ class WgmmaLoader {
     }
   }
 
-  __device__ __forceinline__ void start_activations() const {
+  __device__ __forceinline__ void load_table() const {
     if (Code::kHasTable && ptx::elect()) {
       block_.table_landed().arrive_expecting(matrix_.table.bytes());
       ptx::bulk_copy(block_.address(SharedPlan::kTable), matrix_.table.entries, matrix_.table.bytes(),
                      block_.table_landed(), ptx::cache_policy(false));
     }
-    block_.wait_for_partner();
-    ptx::wait_for_previous_kernel();
   }
 
   __device__ __forceinline__ void load_activations(const Work& work, Ring& ring, const TensorMaps& maps) {
-    constexpr int kBoxTokens = box_tokens(Tokens);
-    // An expert's tokens start anywhere, so its boxes are always whole.
-    const int tokens =
-        block_.arguments.groups.token_ends != nullptr ? Tokens : min(work.end_token - work.first_token, Tokens);
-    if (start()) start_activations();
+    constexpr int kBoxTokens = box_tokens(kTokens);
+    const int tokens = min(work.end_token - work.first_token, kTokens);
+    if (start()) {
+      load_table();
+      block_.wait_for_partner();
+      ptx::wait_for_previous_kernel();
+    }
 #pragma unroll 1
     for (int step = work.first_column_tile() * layout::kTileSteps; step < work.end_step; ++step, ring.advance()) {
       ring.wait_until_empty();
       if (ptx::elect()) {
         ring.full().arrive_expecting(tokens * kTokenStepBytes);
 #pragma unroll
-        for (int first = 0; first < Tokens; first += kBoxTokens) {
+        for (int first = 0; first < kTokens; first += kBoxTokens) {
           if (first > 0 && first >= tokens) break;
           const ptx::SharedAddress to =
               block_.address(block_.activations_offset(ring.stage()) + first * kTokenStepBytes);
@@ -202,7 +217,7 @@ class WgmmaLoader {
     if (block_.stages_outputs(work)) lend_stages(block_.consumers(), ring);
   }
 
-  const WgmmaBlock<Code, Tokens>& block_;
+  const Block& block_;
   const layout::Sections& matrix_;
   const int lane_ = threadIdx.x % layout::kLanes;
   bool has_started_ = false;

@@ -38,8 +38,8 @@ __device__ __forceinline__ void fill_stage(std::byte* stage, const ThreadOutputs
 }
 
 /// A consumer's part. It passes through the others' stages too, so that it cannot miss a lap of a short ring.
-template <class Code, int Tokens>
-__device__ __forceinline__ void stage_outputs(const WgmmaBlock<Code, Tokens>& block, const Work& work,
+template <class Block, int Tokens>
+__device__ __forceinline__ void stage_outputs(const Block& block, const Work& work,
                                               const Accumulator<Tokens>& accumulator, Ring& ring) {
   const auto pass = [&](int stages) {
 #pragma unroll 1
@@ -64,10 +64,12 @@ __device__ __forceinline__ void stage_outputs(const WgmmaBlock<Code, Tokens>& bl
 }
 
 /// The storer's part. It is a whole warp.
-template <class Code, int Tokens>
+template <class Block>
 class OutputStorer {
+  static constexpr int kTokens = Block::kTokens;
+
  public:
-  __device__ OutputStorer(const WgmmaBlock<Code, Tokens>& block, const CUtensorMap& map) : block_(block), map_(map) {}
+  __device__ OutputStorer(const Block& block, const CUtensorMap& map) : block_(block), map_(map) {}
 
   /// `ring` is that of the activations.
   __device__ __forceinline__ void store(const Work& work, Ring& ring) {
@@ -91,11 +93,11 @@ class OutputStorer {
     const int halving = output.epilogue == Epilogue::swiglu ? 1 : 0;
     const int width = layout::kTileRows >> halving;
     const int first_column = (first_row - work.first_row) >> halving;
-    const int tokens = min(work.end_token - work.first_token, Tokens);
+    const int tokens = min(work.end_token - work.first_token, kTokens);
 
     int boxed_tokens = 0;
     if (output.box_tokens != 0) {
-      boxed_tokens = block_.arguments.groups.token_ends == nullptr ? tokens : tokens - tokens % kMinTileTokens;
+      boxed_tokens = Block::kGrouped ? tokens - tokens % kMinTileTokens : tokens;
 #pragma unroll 1
       for (int token = lane_ * output.box_tokens; token < boxed_tokens; token += layout::kLanes * output.box_tokens) {
         ptx::store_box(block_.address(stage_offset + token * width * sizeof(Bf16)), map_, first_column,
@@ -117,7 +119,7 @@ class OutputStorer {
     ptx::wait_until_boxes_are_read();
   }
 
-  const WgmmaBlock<Code, Tokens>& block_;
+  const Block& block_;
   const CUtensorMap& map_;
   const int lane_ = threadIdx.x % layout::kLanes;
   std::uint32_t laps_ = 0;  // For each stage, whether it has held outputs an odd number of times.

@@ -10,8 +10,8 @@ namespace welter::cuda {
 
 /// Split-K within a cluster. The blocks own the item's squares in turn. Each warp sends its squares to their owners,
 /// into the memory that was the rings, and then adds up and stores those of its rows that its own block owns.
-template <class Code, int Tokens>
-__device__ __forceinline__ void reduce_split_k(const WgmmaBlock<Code, Tokens>& block, const Work& work,
+template <class Block, int Tokens>
+__device__ __forceinline__ void reduce_split_k(const Block& block, const Work& work,
                                                const Accumulator<Tokens>& accumulator) {
   constexpr int kSquares = Accumulator<Tokens>::kSquares;
   constexpr int kSquareBytes = layout::kLanes * sizeof(float4);
@@ -56,24 +56,26 @@ __device__ __forceinline__ void reduce_split_k(const WgmmaBlock<Code, Tokens>& b
 
 /// Stream-K, through the workspace. The block with an item's last tile finishes it. It waits only for blocks that were
 /// launched before it, and they hand over before they wait for anything, so not all need be resident at once.
-template <class Code, int Tokens>
+template <class Block>
 class StreamKPartials {
- public:
-  __device__ explicit StreamKPartials(const WgmmaBlock<Code, Tokens>& block) : block_(block) {}
+  static constexpr int kTokens = Block::kTokens;
 
-  __device__ __forceinline__ void hand_over(const Accumulator<Tokens>& accumulator) const {
+ public:
+  __device__ explicit StreamKPartials(const Block& block) : block_(block) {}
+
+  __device__ __forceinline__ void hand_over(const Accumulator<kTokens>& accumulator) const {
     accumulator.store(partial(0));
     __syncwarp();
     if (lane() == 0) flag(0).store(block_.arguments.nonce, ::cuda::memory_order_release);
     __syncwarp();
   }
 
-  __device__ __forceinline__ void take_over(Accumulator<Tokens>& accumulator) const {
+  __device__ __forceinline__ void take_over(Accumulator<kTokens>& accumulator) const {
     wait_for(1);
     accumulator.load(partial(1));
   }
 
-  __device__ __forceinline__ void add_earlier_parts(const Work& work, Accumulator<Tokens>& accumulator) const {
+  __device__ __forceinline__ void add_earlier_parts(const Work& work, Accumulator<kTokens>& accumulator) const {
     const Partition& partition = block_.arguments.partition;
     const int job_start = partition.share_start(block_.gang()) - work.first_column_tile();
     int parts = 1;
@@ -84,7 +86,7 @@ class StreamKPartials {
 
  private:
   using Flag = ::cuda::atomic_ref<std::uint64_t, ::cuda::thread_scope_device>;
-  static constexpr int kWarpSquares = Accumulator<Tokens>::kSquares * layout::kLanes;
+  static constexpr int kWarpSquares = Accumulator<kTokens>::kSquares * layout::kLanes;
 
   __device__ static int lane() { return threadIdx.x % layout::kLanes; }
   __device__ int block_warps() const { return block_.consumers() * layout::kStrips; }
@@ -112,7 +114,7 @@ class StreamKPartials {
     }
   }
 
-  const WgmmaBlock<Code, Tokens>& block_;
+  const Block& block_;
 };
 
 }  // namespace welter::cuda

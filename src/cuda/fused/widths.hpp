@@ -27,6 +27,16 @@ constexpr int box_tokens(int tile_tokens) {
   return tile_tokens > kMaxInstructionTokens ? tile_tokens / 2 : tile_tokens;
 }
 
+/// The kernel for experts has few widths. Its wide tile multiplies no more tokens than it holds, in steps.
+inline constexpr int kWideExpertTokens = 256;
+inline constexpr int kExpertWidthStep = 32;
+constexpr bool has_expert_width(int tokens) {
+  return tokens == 16 || tokens == 32 || tokens == 64 || tokens == kWideExpertTokens;
+}
+
+/// The threads that gather an expert's tokens: two of the loaders' warps, or one more warpgroup.
+constexpr int gathering_threads(int tile_tokens) { return is_wide(tile_tokens) ? 128 : 64; }
+
 /// Every width is a kernel to compile, so only the codes that serve models have many.
 struct WgmmaWidths {
   int step;
@@ -61,6 +71,14 @@ struct WgmmaWidths {
     return tokens <= 32 ? 80 : !is_wide(tokens) ? 96 : tokens <= most_for_three_consumers ? 128 : 168;
   }
 };
+
+inline constexpr int kLoaderRegisters = 40;
+
+/// What the loaders give up, shared among as many consumers as a block can have, in the hardware's units of 8.
+constexpr int consumer_registers(WgmmaWidths widths, int tile_tokens) {
+  const int start = widths.registers(tile_tokens);
+  return start + (start - kLoaderRegisters) / widths.most_consumers(tile_tokens) / 8 * 8;
+}
 
 inline WgmmaWidths wgmma_widths(Layout layout) {
   return layout::with_code(layout, [](auto code) { return WgmmaWidths::of<decltype(code)>(); });

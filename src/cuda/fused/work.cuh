@@ -59,8 +59,12 @@ __device__ void find_group(const FusedArguments& arguments, int tile, Work& work
   tile -= tiles_through - own_tiles;
   if (tile >= 0 && tile < own_tiles) {
     for (group = first_group; tile >= tiles_of(group); ++group) tile -= tiles_of(group);
-    first_token = start_of(group) + tile * Tokens;
-    end_token = start_of(group + 1);
+    const int start = start_of(group);
+    const int end = start_of(group + 1);
+    // Wide tiles share a group's tokens evenly, since a narrow remainder would cost as much as half a tile.
+    const int width = is_wide(Tokens) ? round_up(ceil_div(end - start, tiles_of(group)), +kExpertWidthStep) : Tokens;
+    first_token = start + tile * width;
+    end_token = min(first_token + width, end);
   }
   work.first_row = __reduce_max_sync(~0U, group) * groups.rows;
   work.first_token = __reduce_max_sync(~0U, first_token);

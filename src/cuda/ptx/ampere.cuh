@@ -24,6 +24,16 @@ __device__ __forceinline__ void copy_async(void* to, const void* from) {
       : "memory");
 }
 
+/// The same under a predicate. It reads only `bytes`, and fills the rest with zeros.
+__device__ __forceinline__ void copy_async_if(bool wanted, std::uint32_t to, const void* from, int bytes) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3; }" ::"r"(int{wanted}),
+      "r"(to), "l"(from), "r"(bytes)
+      : "memory");
+}
+
+__device__ __forceinline__ void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /// Waits until at most `pending` of this thread's groups of copies are in flight. The instruction takes a constant.
