@@ -32,9 +32,6 @@ struct Product {
   std::int64_t x_stride = 0;
   std::int64_t y_stride = 0;
   Epilogue epilogue = Epilogue::none;
-  /// A hint: GPU memory that a later kernel will read, aligned to 16 bytes. The Hopper kernel asks the L2 cache for it
-  /// once its own loads are out, so that memory has work while other kernels run.
-  std::span<const std::byte> prefetch{};
 };
 
 enum class Pipeline : std::int32_t {

@@ -35,10 +35,8 @@ std::optional<std::size_t> workspace_for(const Linear& linear, Address x, std::i
 }
 
 void multiply_at(const Linear& linear, Address x, Address y, std::int64_t tokens, std::int64_t x_stride, Address bias,
-                 Address workspace, std::size_t workspace_bytes, Address stream, int threads, OpenPass* open,
-                 Address prefetch, std::size_t prefetch_bytes) {
-  Product product = product_at(x, y, tokens, x_stride, bias);
-  product.prefetch = span_at<const std::byte>(prefetch, prefetch_bytes);
+                 Address workspace, std::size_t workspace_bytes, Address stream, int threads, OpenPass* open) {
+  const Product product = product_at(x, y, tokens, x_stride, bias);
   if (Pass* pass = running(open)) return pass->multiply(linear, product, span_at(workspace, workspace_bytes));
   linear.multiply(product, span_at(workspace, workspace_bytes), {linear.device(), pointer_at<void>(stream), threads});
 }
@@ -130,8 +128,7 @@ void bind_linear(nb::module_& module) {
       .def("ahead", &Linear::ahead, "tokens"_a)
       .def("workspace_bytes", &workspace_for, "x"_a, "tokens"_a, "x_stride"_a, "bias"_a, "within"_a.none())
       .def("multiply", &multiply_at, "x"_a, "y"_a, "tokens"_a, "x_stride"_a, "bias"_a, "workspace"_a,
-           "workspace_bytes"_a, "stream"_a, "threads"_a, "within"_a.none(), "prefetch"_a, "prefetch_bytes"_a,
-           WithoutGil())
+           "workspace_bytes"_a, "stream"_a, "threads"_a, "within"_a.none(), WithoutGil())
       .def(
           "apply_swiglu",
           [](const Linear& linear, Address ungated, Address y, std::int64_t tokens, const Queue& queue) {

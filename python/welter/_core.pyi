@@ -158,8 +158,6 @@ class Linear:
         stream: int,
         threads: int,
         within: Pass | None,
-        prefetch: int,
-        prefetch_bytes: int,
     ) -> None: ...
     def apply_swiglu(self, ungated: int, y: int, tokens: int, queue: Queue) -> None: ...
     def multiply_grouped(

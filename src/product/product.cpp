@@ -29,9 +29,6 @@ Product checked(const MatrixInfo& matrix, std::int64_t rows, Product product, st
   if (product.epilogue == Epilogue::swiglu && rows % 2 != 0) {
     throw Error(fmt::format("SwiGLU needs gate and up rows in pairs, but the matrix has {} rows", rows));
   }
-  if (reinterpret_cast<std::uintptr_t>(product.prefetch.data()) % 16 != 0) {
-    throw Error("the memory to prefetch must be aligned to 16 bytes");
-  }
   const std::int64_t width = cuda::output_width(rows, product.epilogue);
   if (product.x_stride == 0 || (product.tokens == 1 && source_tokens <= 1)) product.x_stride = matrix.in_features;
   if (product.y_stride == 0 || product.tokens == 1) product.y_stride = width;
@@ -121,7 +118,6 @@ void run_fused(const MatrixInfo& info, const layout::Sections& matrix, const Pro
                                    .groups = groups,
                                    .partition = plan.partition,
                                    .shared = plan.shared,
-                                   .prefetch = product.prefetch,
                                    .partials = reinterpret_cast<float*>(workspace.data())};
     if (plan.flag_bytes > 0) {
       arguments.flags = reinterpret_cast<std::uint64_t*>(workspace.data() + plan.partial_bytes);

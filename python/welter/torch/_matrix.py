@@ -13,8 +13,6 @@ from welter import _core
 from welter.torch import _ahead
 from welter.torch._native import cuda_index, queue_on, scheduler_on
 
-_PREFETCH_BYTES = 8 << 20
-
 _recordings: list[list[tuple["Matrix", int]]] = []
 _exact_schedules: dict[object, _core.ExactSchedules] = collections.defaultdict(_core.ExactSchedules)
 
@@ -51,10 +49,8 @@ class Matrix:
         settings = _blas_settings()
         return _exact_schedules[self.index, self.info.layout, self._rows, self._width, self.transposed, settings]
 
-    def multiply(
-        self, x: Tensor, bias: Tensor | None = None, swiglu: bool = False, following: "Matrix | None" = None
-    ) -> Tensor:
-        """x Wᵀ + bias or, with `swiglu`, silu(gate) * up of its alternating columns. It prefetches `following`."""
+    def multiply(self, x: Tensor, bias: Tensor | None = None, swiglu: bool = False) -> Tensor:
+        """x Wᵀ + bias or, with `swiglu`, silu(gate) * up of its alternating columns."""
         shape, width = x.shape, self._width
         if x.dtype is not torch.bfloat16 or not shape or shape[-1] != width or x.device != self.device:
             self._refuse(x)
@@ -92,10 +88,7 @@ class Matrix:
         room = 0 if workspace is None else workspace.data_ptr()
         index = self.index
         stream, threads = (torch._C._cuda_getCurrentRawStream(index), 0) if index >= 0 else (0, torch.get_num_threads())
-        hint = (0, 0) if following is None else (following.address, min(following.info.packed_bytes, _PREFETCH_BYTES))
-        linear.multiply(
-            address, y.data_ptr(), tokens, stride, bias_address, room, needed, stream, threads, within, *hint
-        )
+        linear.multiply(address, y.data_ptr(), tokens, stride, bias_address, room, needed, stream, threads, within)
         return y
 
     def multiply_grouped(

@@ -12,7 +12,6 @@ from welter import _core
 from welter.torch import _native
 from welter.torch._compress import weight_bytes
 from welter.torch._linear import check_exact_schedules, pack_weight
-from welter.torch._ops import matrix_of
 from welter.torch._plans import use_plan
 from welter.torch._tensor import PackedTensor, have_same_bytes
 from welter.vllm import _graphs, _norm, _swiglu
@@ -72,7 +71,6 @@ class Packer:
             self._spend_budget(model, layers, self.options.memory_bytes)
         self._fill_slabs(0)
         self._tables.clear()
-        _link_across_attention(model)
         if self.options.plan is not None:
             use_plan(self.options.plan, self._engine.device_config.device)
         if self.options.exact:
@@ -124,14 +122,6 @@ class Packer:
         for storage, layout in zip(multiplied, _core.choose_layouts(sizes, other_bytes, budget_bytes), strict=True):
             if layout == "palette":
                 storage.hold(*in_palette(storage))
-
-
-def _link_across_attention(model: nn.Module) -> None:
-    for module in model.modules():
-        handles = [getattr(module._modules.get(name), "weight_handle", None) for name in ("qkv_proj", "o_proj")]
-        weights: list[Any] = [matrix_of(handle) for handle in handles if handle is not None]
-        if len(weights) == 2:
-            weights[0].following = weights[1]
 
 
 def _is_multiplied(layer: nn.Module) -> bool:

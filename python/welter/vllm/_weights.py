@@ -79,7 +79,6 @@ class LayerWeight:
     """
 
     live: ClassVar[weakref.WeakSet["LayerWeight"]] = weakref.WeakSet()
-    following: "LayerWeight | None" = None  # The next product's, if memory would be idle until then.
 
     def __init__(self, layer: nn.Module, name: str) -> None:
         self._layer, self._name, self._shape = weakref.ref(layer), name, tuple(getattr(layer, name).shape)
@@ -117,7 +116,7 @@ class LayerWeight:
 
     def multiply(self, x: Tensor, bias: Tensor | None, swiglu: bool) -> Tensor:
         if (matrix := self._matrix(swiglu)) is not None:
-            return matrix.multiply(x, bias, swiglu, self.following and self.following._matrix(False))
+            return matrix.multiply(x, bias, swiglu)
         return _activated(F.linear(x, self.parameter, bias), swiglu)
 
     def multiply_grouped(

@@ -147,7 +147,6 @@ struct FusedArguments {
   Groups groups;
   Partition partition;
   SharedPlan shared;
-  std::span<const std::byte> prefetch;
   /// The workspace, where blocks leave partials for each other. A warp's flag holds `nonce` while its partial waits.
   /// The nonce is new for each launch, so the workspace needs no clearing; see docs/kernels.md.
   float* partials = nullptr;

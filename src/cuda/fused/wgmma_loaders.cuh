@@ -43,7 +43,6 @@ class WgmmaLoader {
       if (block_.is_split()) ptx::cluster_meet();  // The meeting in `reduce_split_k` counts every thread.
     });
     start();
-    if (loader_warp == kPlanes && !Block::kGrouped && !is_wide(kTokens)) prefetch_for_later_kernel();
     if (loader_warp == kActivations && block_.multicasts()) outlive_partner(ring);
   }
 
@@ -77,19 +76,6 @@ class WgmmaLoader {
     if (std::exchange(has_started_, true)) return false;
     block_.wait_for_barriers();
     return true;
-  }
-
-  /// The blocks take pieces in turn.
-  __device__ __forceinline__ void prefetch_for_later_kernel() const {
-    constexpr std::size_t kPieceBytes = 8192;
-    const std::span<const std::byte> bytes = block_.arguments.prefetch;
-    const Partition& partition = block_.arguments.partition;
-    if (!ptx::elect()) return;
-#pragma unroll 1
-    for (std::size_t end = (block_.cluster() * gridDim.x + block_.rank() + 1) * kPieceBytes; end <= bytes.size();
-         end += partition.clusters() * gridDim.x * kPieceBytes) {
-      ptx::bulk_prefetch(bytes.data() + end - kPieceBytes, kPieceBytes, ptx::cache_policy(false));
-    }
   }
 
   /// The block must not end before its partner's last arrivals at its barriers have landed.
