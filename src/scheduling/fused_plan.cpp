@@ -159,8 +159,8 @@ FusedPlan plan_fused(const MatrixInfo& matrix, std::int64_t tokens, int groups, 
   } else if (schedule.blocks != 0) {
     partition.gangs = std::min(partition.items(), schedule.blocks / partition.sharers);
   }
-  // Each expert has weights of its own, so a longer band would keep nothing in L2.
-  const int band_tiles = groups > 0 ? 1 : kBandTokens / schedule.tile_tokens;
+  // An expert's tiles may be all but empty, so a band counts them as wide ones.
+  const int band_tiles = kBandTokens / (groups > 0 ? kWideExpertTokens : schedule.tile_tokens);
   const int bands = std::max((partition.token_tiles + band_tiles / 2) / band_tiles, 1);
   partition.band_tiles = round_up(ceil_div(partition.token_tiles, bands), partition.gang_clusters);
   partition.by_band_items = Divisor(partition.band_tiles * partition.row_blocks);

@@ -121,7 +121,7 @@ struct WgmmaBlock {
 #pragma unroll 1
       for (int item = cluster(); item < arguments.partition.whole_jobs; item += arguments.partition.gangs) {
         const Work work = find_work<Tokens>(arguments, item, rank());
-        if (work.first_token >= work.end_token) break;  // The tiles that the routing leaves unused come last.
+        if (work.first_token >= work.end_token) break;  // The host knows only a bound on the items.
         body(work);
         __syncwarp();
       }

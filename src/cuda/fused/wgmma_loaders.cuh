@@ -86,7 +86,7 @@ class WgmmaLoader {
   }
 
   __device__ ptx::CachePolicy weight_policy() const {
-    return ptx::cache_policy(Block::kGrouped || block_.arguments.tokens <= kTokens);
+    return ptx::cache_policy(block_.arguments.tokens <= kTokens * (Block::kGrouped ? block_.arguments.groups.count : 1));
   }
 
   __device__ __forceinline__ void load_planes(const Work& work, Ring& ring) {
