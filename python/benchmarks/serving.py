@@ -20,6 +20,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vllm.benchmarks import serve
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
 import contenders
 from harness import Row, report, save
 
@@ -67,9 +70,6 @@ def is_healthy(port: int) -> bool:
 
 def bench(port: int, tokenizer: Path, concurrency: int | None, requests: int, seed: int) -> dict[str, Any]:
     """`vllm bench serve`, without the start of another process."""
-    from vllm.benchmarks import serve
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
     options = ["--host=127.0.0.1", f"--port={port}", "--model=served", f"--tokenizer={tokenizer}", f"--seed={seed}"]
     options += ["--dataset-name=random", "--random-input-len=550", "--random-output-len=250", "--temperature=0"]
     options += ["--random-range-ratio=0.8", f"--num-prompts={requests}", "--ignore-eos", "--disable-tqdm"]
