@@ -239,7 +239,8 @@ void kv_attend(const KvCache& cache, const KvAttention& attention, std::span<std
   if (needed > 0) require_array("workspace", workspace.data());
   if (!queue.device.is_cuda()) return cpu::attend(job, queue);
   if constexpr (cuda::kBuilt) {
-    cuda::attend(job, cuda::attention_schedule(job, gpu_properties(queue.device)), workspace.data(), queue);
+    cuda::attend(job, cuda::attention_schedule(job, gpu_properties(queue.device)),
+                 reinterpret_cast<float*>(workspace.data()), queue);
   }
 }
 

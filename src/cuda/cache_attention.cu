@@ -10,11 +10,11 @@ namespace welter::cuda {
 namespace {
 
 using layout::AttentionJob;
-using layout::CutSequence;
 using layout::kLanes;
 using layout::kPageTokens;
 using layout::PageShape;
 using layout::PartialAttention;
+using layout::SequenceParts;
 
 constexpr int kMostWarps = 8;
 
@@ -27,27 +27,12 @@ WELTER_HOST_DEVICE int blocks_per_head(const AttentionJob& job, int tiles) {
   return ceil_div(job.query_tokens * job.group(), tiles * kTileQueries);
 }
 
-/// What the parts leave for the merge: | how many sequences are cut | which, and how | each slot's results |
-struct Workspace {
-  std::byte* memory;
-  int cut_slots;
-
-  [[nodiscard]] __device__ int& cut_count() const { return *reinterpret_cast<int*>(memory); }
-  [[nodiscard]] __device__ CutSequence& cut(int rank) const {
-    return reinterpret_cast<CutSequence*>(memory + sizeof(int))[rank];
-  }
-
-  [[nodiscard]] WELTER_HOST_DEVICE std::size_t results_offset() const {
-    return sizeof(int) + cut_slots / 2 * sizeof(CutSequence);
-  }
-
-  /// A query's results over the first part of a sequence. Those of its other parts follow.
-  [[nodiscard]] __device__ float* results(const AttentionJob& job, const CutSequence& cut, int query, int head) const {
-    const std::int64_t row = std::int64_t{cut.first_slot} * job.query_tokens * job.query_heads +
-                             (std::int64_t{query} * job.query_heads + head) * cut.parts;
-    return reinterpret_cast<float*>(memory + results_offset()) + row * (job.cache.shape.head_size + 2);
-  }
-};
+/// Where a query's results over the first part of its sequence lie in the workspace. Those of the other parts follow.
+__device__ float* results_of(const AttentionJob& job, float* workspace, const SequenceParts& cut, int query, int head) {
+  const std::int64_t row = std::int64_t{cut.first_slot} * job.query_tokens * job.query_heads +
+                           (std::int64_t{query} * job.query_heads + head) * cut.parts;
+  return workspace + row * (job.cache.shape.head_size + 2);
+}
 
 __device__ __forceinline__ PartialAttention merged(const float* parts, int count, int stride, int head_size,
                                                    int channel) {
@@ -99,9 +84,8 @@ class PageLoader {
 
 /// The grid is blocks of a head x heads x slots, so that neighbours read the same or neighbouring bytes.
 template <int HeadSize, int Tiles>
-__global__ void __launch_bounds__(kMostWarps* kLanes)
-    attend_parts(const __grid_constant__ AttentionJob job, const AttentionSchedule schedule,
-                 const Workspace workspace) {
+__global__ void __launch_bounds__(kMostWarps* kLanes, HeadSize* Tiles <= 128 ? 2 : 1)
+    attend_parts(const __grid_constant__ AttentionJob job, const AttentionSchedule schedule, float* workspace) {
   using Warp = WarpAttention<HeadSize, Tiles>;
   constexpr PageShape kShape{HeadSize};
   constexpr int kRows = Tiles * kTileQueries;
@@ -113,11 +97,7 @@ __global__ void __launch_bounds__(kMostWarps* kLanes)
   const int slot = blockIdx.x / head_blocks / job.cache.heads;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  const layout::Part part = schedule.cutter.part(job.lengths, slot);
-  if (workspace.cut_slots > 0 && threadIdx.x == 0 && blockIdx.x == slot * job.cache.heads * head_blocks) {
-    if (slot == 0) workspace.cut_count() = part.cut_sequences;
-    if (part.parts > 1 && slot == part.first_slot) workspace.cut(part.rank) = part;
-  }
+  const SequenceParts part = schedule.cutter.at_slot(job.lengths, slot);
   if (part.sequence < 0) return;
   const QueryRows rows{job.sequence(part.sequence), static_cast<int>(blockIdx.x % head_blocks) * kRows,
                        head * job.group(), job.group()};
@@ -162,8 +142,8 @@ __global__ void __launch_bounds__(kMostWarps* kLanes)
           rounded(job.result(mine, rows.head(row)));
       continue;
     }
-    float* to =
-        workspace.results(job, part, rows.query(row), rows.head(row)) + (slot - part.first_slot) * Warp::kResultFloats;
+    float* to = results_of(job, workspace, part, rows.query(row), rows.head(row)) +
+                (slot - part.first_slot) * Warp::kResultFloats;
     to[channel] = mine.sum;
     if (channel == 0) {
       to[HeadSize] = mine.peak;
@@ -180,7 +160,7 @@ constexpr int kMostMergedAtOnce = 16;
 /// A block has `channels` channels of one query, for some of the cut sequences. Each channel's threads share the parts
 /// out, so that few loads wait for one another.
 __global__ void __launch_bounds__(kMostMergeThreads)
-    merge_parts(const __grid_constant__ AttentionJob job, int channels, const Workspace workspace) {
+    merge_parts(const __grid_constant__ AttentionJob job, const layout::Cutter cutter, int channels, float* workspace) {
   __shared__ float shares[3][kMostMergeThreads];
   const int head = blockIdx.x % job.query_heads;
   const int query = blockIdx.x / job.query_heads;
@@ -188,13 +168,14 @@ __global__ void __launch_bounds__(kMostMergeThreads)
   const int way = threadIdx.x / channels;
   const int channel = blockIdx.y * channels + threadIdx.x % channels;
   const int head_size = job.cache.shape.head_size;
-  ptx::allow_next_kernel();  // Before the wait, so that the next product loads its weights while the parts end.
-  ptx::wait_for_previous_kernel();
-  const int cut_count = workspace.cut_count();
-  for (int rank = blockIdx.z; rank < cut_count; rank += gridDim.z) {
-    const CutSequence cut = workspace.cut(rank);
+  ptx::allow_next_kernel();  // So the next product loads its weights while the parts end.
+  for (int rank = blockIdx.z; rank < job.sequences; rank += gridDim.z) {
+    // The parts let this kernel start only after their own wait, so the lengths are there already.
+    const SequenceParts cut = cutter.cut_sequence(job.lengths, rank);
+    if (cut.sequence < 0) break;
     const layout::SequenceView sequence = job.sequence(cut.sequence);
-    PartialAttention whole = merged(workspace.results(job, cut, query, head) + way * (head_size + 2),
+    ptx::wait_for_previous_kernel();
+    PartialAttention whole = merged(results_of(job, workspace, cut, query, head) + way * (head_size + 2),
                                     ceil_div(cut.parts - way, ways), ways * (head_size + 2), head_size, channel);
     __syncthreads();
     shares[0][threadIdx.x] = whole.peak;
@@ -207,9 +188,11 @@ __global__ void __launch_bounds__(kMostMergeThreads)
     }
     job.output(sequence.first_query + query, head)[channel] = rounded(job.result(whole, head));
   }
+  // The next kernel waits only for this one, which therefore must not end before the parts.
+  if (blockIdx.x + blockIdx.y + blockIdx.z == 0) ptx::wait_for_previous_kernel();
 }
 
-KernelPointer<AttentionJob, AttentionSchedule, Workspace> parts_kernel(int head_size, int tiles) {
+KernelPointer<AttentionJob, AttentionSchedule, float*> parts_kernel(int head_size, int tiles) {
   if (head_size == 64) return tiles == 1 ? &attend_parts<64, 1> : &attend_parts<64, 2>;
   if (head_size == 128) return tiles == 1 ? &attend_parts<128, 1> : &attend_parts<128, 2>;
   return &attend_parts<256, 1>;
@@ -228,30 +211,30 @@ AttentionSchedule attention_schedule(const AttentionJob& job, const GpuPropertie
 }
 
 std::size_t attention_workspace_bytes(const AttentionJob& job, const AttentionSchedule& schedule) {
-  const Workspace workspace{nullptr, schedule.cutter.cut_slots()};
-  if (workspace.cut_slots == 0) return 0;
-  return workspace.results_offset() +
-         sizeof(float) * workspace.cut_slots * job.query_tokens * job.query_heads * (job.cache.shape.head_size + 2);
+  return sizeof(float) * schedule.cutter.cut_slots() * job.query_tokens * job.query_heads *
+         (job.cache.shape.head_size + 2);
 }
 
-void attend(const AttentionJob& job, const AttentionSchedule& schedule, std::byte* memory, const Queue& queue) {
+void attend(const AttentionJob& job, const AttentionSchedule& schedule, float* workspace, const Queue& queue) {
   const PageShape shape = job.cache.shape;
-  const Workspace workspace{memory, schedule.cutter.cut_slots()};
   const bool pdl = takes_pdl(&merge_parts, queue.device);
-  const dim3 grid(schedule.cutter.slots() * job.cache.heads * blocks_per_head(job, schedule.tiles));
+  const int slot_blocks = job.cache.heads * blocks_per_head(job, schedule.tiles);
+  // Under PDL, blocks crowd the SMs that are free first. That is harmless only if they come in several waves.
+  const bool has_waves = job.sequences * slot_blocks >= 8 * gpu_properties(queue.device).multiprocessors;
   launch(parts_kernel(shape.head_size, schedule.tiles),
-         {.grid = grid,
+         {.grid = dim3(schedule.cutter.slots() * slot_blocks),
           .threads = schedule.warps * kLanes,
           .shared_bytes = schedule.warps * warp_bytes(shape, schedule.stages),
-          .pdl = pdl},
+          .pdl = pdl && has_waves},
          queue, job, schedule, workspace);
-  if (workspace.cut_slots == 0) return;
+  if (schedule.cutter.cut_slots() == 0) return;
   const int ways =
       std::min<int>(kMostMergeThreads / kLanes, std::bit_ceil<unsigned>(ceil_div(schedule.cutter.usual_parts(), 4)));
   const int channels = std::min(shape.head_size, kMostMergeThreads / ways);
   const dim3 queries(job.query_tokens * job.query_heads, shape.head_size / channels,
                      std::min(job.sequences, kMostMergedAtOnce));
-  launch(&merge_parts, {.grid = queries, .threads = ways * channels, .pdl = pdl}, queue, job, channels, workspace);
+  launch(&merge_parts, {.grid = queries, .threads = ways * channels, .pdl = pdl}, queue, job, schedule.cutter, channels,
+         workspace);
 }
 
 }  // namespace welter::cuda

@@ -22,7 +22,6 @@ AttentionSchedule attention_schedule(const layout::AttentionJob& job, const GpuP
 
 std::size_t attention_workspace_bytes(const layout::AttentionJob& job, const AttentionSchedule& schedule);
 
-void attend(const layout::AttentionJob& job, const AttentionSchedule& schedule, std::byte* workspace,
-            const Queue& queue);
+void attend(const layout::AttentionJob& job, const AttentionSchedule& schedule, float* workspace, const Queue& queue);
 
 }  // namespace welter::cuda

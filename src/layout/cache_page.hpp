@@ -96,16 +96,21 @@ WELTER_HOST_DEVICE int base_for(const Octet& octet) {
 }
 
 WELTER_HOST_DEVICE PackedOctet pack_octet(const Octet& octet, Word base) {
-  PackedOctet packed{{{pick_bytes(octet[0], octet[1], 0x6420), pick_bytes(octet[2], octet[3], 0x6420)}}, 0, 0};
+  const Word bases = base * 0x01010101;
+  Words<2> pairs{};  // Of ranks, in the even bytes.
+  Word signs = 0;
+  Word corrections = 0;
   WELTER_UNROLL
-  for (int value = 0; value < 8; ++value) {
-    const Word high = high_byte(octet, value);
-    const Word rank = (high - base) % kRanks;
-    const int byte_shift = value % 4 * 8;
-    packed.code |= rank << 4 * value | (high & 0x80) << byte_shift >> value / 4 * 4;
-    packed.corrections |= ((high ^ (base + rank)) >> 3 & 15) << byte_shift << value / 4 * 4;
+  for (int quad = 0; quad < 2; ++quad) {
+    const Word high = pick_bytes(octet[2 * quad], octet[2 * quad + 1], 0x7531);
+    const Word ranks = ((high | kSignBits) - bases) & 0x07070707;  // With its top bit set, no byte borrows.
+    pairs[quad] = ranks | ranks >> 4;
+    signs |= (high & kSignBits) >> 4 * quad;
+    corrections |= ((high ^ (bases + ranks)) >> 3 & 0x0f0f0f0f) << 4 * quad;
   }
-  return packed;
+  return {{{pick_bytes(octet[0], octet[1], 0x6420), pick_bytes(octet[2], octet[3], 0x6420)}},
+          pick_bytes(pairs[0], pairs[1], 0x6420) | signs,
+          corrections};
 }
 
 template <class Byte>

@@ -396,26 +396,26 @@ std::vector<int> parts_of(const std::vector<int>& lengths, int splits = 0) {
   std::vector<int> counts(lengths.size());
   int cut = 0;
   for (int slot = 0; slot < cutter.slots(); ++slot) {
-    const layout::Part part = cutter.part(lengths.data(), slot);
+    const layout::SequenceParts part = cutter.at_slot(lengths.data(), slot);
     if (part.sequence < 0) continue;
     EXPECT_EQ(slot - part.first_slot, counts[part.sequence]++);
     if (part.parts == 1 || slot != part.first_slot) continue;
-    EXPECT_EQ(part.rank, cut++);
-    EXPECT_EQ(cutter.part(lengths.data(), slot + part.parts - 1).sequence, part.sequence);
+    EXPECT_THAT(cutter.cut_sequence(lengths.data(), cut++), ::testing::FieldsAre(part.sequence, part.parts, slot));
+    EXPECT_EQ(cutter.at_slot(lengths.data(), slot + part.parts - 1).sequence, part.sequence);
     EXPECT_LE(slot + part.parts, cutter.cut_slots());
   }
   EXPECT_THAT(counts, ::testing::Each(::testing::Gt(0)));
-  EXPECT_EQ(cutter.part(lengths.data(), 0).cut_sequences, cut);
+  EXPECT_LT(cutter.cut_sequence(lengths.data(), cut).sequence, 0);
   return counts;
 }
 
 TEST(CacheOnCpu, CutsEachSequenceByItsShareOfTheWork) {
   EXPECT_THAT(parts_of({32768}), ::testing::ElementsAre(33));
   EXPECT_THAT(parts_of({200, 0}), ::testing::ElementsAre(1, 1));
-  EXPECT_THAT(parts_of({100, 100000, 0, 50000}), ::testing::ElementsAre(1, 22, 1, 11));
+  EXPECT_THAT(parts_of({100, 100000, 0, 50000}), ::testing::ElementsAre(1, 21, 1, 10));
   EXPECT_THAT(parts_of({100, 100000}, 3), ::testing::ElementsAre(3, 3));
   EXPECT_THAT(parts_of(std::vector(32, 8000)), ::testing::Each(1));
-  EXPECT_THAT(parts_of(std::vector(22, 8192)), ::testing::Each(::testing::Le(2)));
+  EXPECT_THAT(parts_of(std::vector(22, 8192)), ::testing::Each(4));
   std::mt19937 random(1);
   for (int trial = 0; trial < 60; ++trial) {
     std::vector<int> lengths(1 + random() % (trial % 2 == 0 ? 40 : 150));
