@@ -57,16 +57,19 @@ def centred(logits):
     return logits - logits.mean(-1, keepdim=True)
 
 
+def logits_in(result):
+    steps = result.outputs[0].logprobs
+    return centred(torch.tensor([[step[token].logprob for token in range(VOCABULARY)] for step in steps]))
+
+
 def assert_right(results, reference, tokens=12):
-    """Each step's logits are those of a float32 model that is given the same tokens."""
+    """The steps' logits are those of a float32 model that is given the same tokens."""
     reference = reference.float()
     for result in results:
         (output,) = result.outputs
         assert len(output.token_ids) == tokens
-        actual = torch.tensor([[step[token].logprob for token in range(VOCABULARY)] for step in output.logprobs])
         expected = logits_of(reference, torch.tensor([[*result.prompt_token_ids, *output.token_ids]]))[0]
-        for step, row in zip(actual, expected[-tokens - 1 : -1], strict=True):
-            assert_near(centred(step), centred(row), tolerance=0.06)
+        assert_near(logits_in(result), centred(expected[-tokens - 1 : -1]), tolerance=0.035)
 
 
 def scheduler_of(llm):
@@ -150,6 +153,21 @@ def test_sinks(tmp_path, small_scratch, monkeypatch):
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", eager)
     with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED) as llm:
         assert_right(generate(llm, prompts_of(5, 200, 31)), model)
+
+
+def test_a_layer_that_shares_anothers_keys_agrees_with_vllms_own_backend(tmp_path, monkeypatch):
+    from vllm.model_executor.models import llama as code
+
+    def sharing(*args, attention=code.Attention, prefix, **kwargs):
+        target = prefix.replace(".1.", ".0.") if ".1." in prefix else None
+        return attention(*args, **kwargs, prefix=prefix, kv_sharing_target_layer_name=target)
+
+    monkeypatch.setattr(code, "Attention", sharing)
+    folder, prompts, logits = saved(model_of(), tmp_path), prompts_of(1, 30, 49, 97), []
+    for options in (None, PACKED):
+        with engine(folder, welter=options, **CHUNKED | {"block_size": 32}) as llm:
+            logits.append(torch.cat([logits_in(result) for result in generate(llm, prompts, 1)]))
+    assert_near(*logits)
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])

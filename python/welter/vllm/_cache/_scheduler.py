@@ -15,7 +15,6 @@ from welter.vllm._cache._messages import Orders, Report
 from welter.vllm._options import logger
 
 _CROWDED = 0.75  # From here on, cached prefixes are dropped and no request is admitted.
-_ROOMY = 0.5
 _LOG_SECONDS = 10
 _ADVICE = 'Raise "kv_pool" in --additional-config \'{"welter": {...}}\'; at 1 the pool is never full.'
 FAILURE = f"The overflow pool of the packed KV cache is too small for this request. {_ADVICE}"
@@ -26,6 +25,7 @@ class WatchedBlocks(BlockPool):
 
     unwanted: set[int]
     taken: list[int]
+    may_have_cached = False
 
     def get_new_blocks(self, num_blocks: int) -> list[Any]:
         blocks = super().get_new_blocks(num_blocks)
@@ -38,13 +38,17 @@ class WatchedBlocks(BlockPool):
         self.unwanted.update(
             block.block_id for block in blocks if block.ref_cnt == 0 and block.block_hash is None and not block.is_null
         )
+        self.may_have_cached = self.enable_caching
 
     def drop_cached(self) -> None:
         """The quarter of the idle prefixes that vLLM would reuse first."""
+        if not self.may_have_cached:
+            return
         cached = [block.block_id for block in self.free_block_queue.get_all_free_blocks() if block.block_hash]
         dropped = set(cached[: len(cached) // 4 + 1])
         self.evict_blocks(dropped)
         self.unwanted |= dropped
+        self.may_have_cached = len(cached) > len(dropped)
 
 
 class PackedScheduler(Scheduler):
@@ -67,8 +71,11 @@ class PackedScheduler(Scheduler):
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         blocks, is_crowded = self._blocks, self.pool_report.fullness >= _CROWDED
-        if is_crowded and blocks.enable_caching:
+        if is_crowded:
             blocks.drop_cached()
+        elif self.finished_req_ids:  # Only then, so that every round of overflows makes progress.
+            doubled = min(2 * self._allowed_requests, self._most_requests)
+            self._allowed_requests = doubled if self.requests else self._most_requests
         self.max_num_active_reqs = min(self._allowed_requests, max(len(self.running), 1) if is_crowded else 1 << 30)
         released = set(blocks.unwanted) if self.pool_report.used else set()
         step = super().schedule(*args, **kwargs)
@@ -90,9 +97,6 @@ class PackedScheduler(Scheduler):
             self.pool_report = Report.of(model_runner_output)
             if self.pool_report.refusals:
                 failed = self._take_back_steps()
-            elif scheduler_output.finished_req_ids and self.pool_report.fullness < _ROOMY:
-                # Only once a request has finished, so that every round of overflows makes progress.
-                self._allowed_requests = min(2 * self._allowed_requests, self._most_requests)
             self._log_fullness()
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         for request in failed:

@@ -51,7 +51,8 @@ class Store:
 
     def cache_of(self, pages: Tensor, head_size: int) -> _core.KvCache:
         """Layers whose pages lie in the same memory get one cache, so that each frees the entries that others left."""
-        key = (pages.data_ptr(), *pages.shape)
+        # Without their number, which vLLM 0.36 lowers after its graphs have captured the cache.
+        key = (pages.data_ptr(), *pages.shape[1:])
         if key not in self._caches:
             if pages.shape[2] != PAGE_TOKENS or not pages.is_contiguous():
                 refuse("layers whose pages vLLM pads to one size")
