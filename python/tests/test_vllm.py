@@ -6,7 +6,6 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
-from transformers import AutoModelForCausalLM
 
 import welter
 import welter.torch as wt
@@ -25,13 +24,14 @@ pytestmark = pytest.mark.usefixtures("private_vllm")
 
 @pytest.fixture(scope="module")
 def real_cut(real_model, tmp_path_factory):
-    """SmolLM2's first layers with six of its nine heads, which two ranks can share, and one key-value head."""
-    whole = load(real_model)
-    config = whole.config.from_dict(
-        whole.config.to_dict() | {"num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 1}
-    )
-    cut, weights = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), whole.state_dict()
-    cut.load_state_dict({name: weights[name][tuple(map(slice, t.shape))] for name, t in cut.state_dict().items()})
+    """SmolLM2's sizes, but heads that two ranks can share, filled with runs of the real model's values."""
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 6, "num_key_value_heads": 1}
+    cut = small_model(num_hidden_layers=2, tie_word_embeddings=True, **sizes)
+    matrices = [weight.data for weight in cut.parameters() if weight.dim() == 2]
+    values = torch.cat([weight.data.flatten() for weight in load(real_model).parameters() if weight.dim() == 2])
+    for matrix, run in zip(matrices, values.split(max(map(torch.numel, matrices))), strict=False):
+        scale = 2 ** (0.02 / run.float().std()).log2().round()  # Only the exponents change.
+        matrix.copy_(run[-matrix.numel() :].view_as(matrix) * scale)
     return save_and_pack(cut, tmp_path_factory.mktemp("cut"), max_shard_size="2MB")
 
 
@@ -105,9 +105,9 @@ def test_a_lora_adapter_applies(llama, tmp_path):
         assert_same_logits(llm, load(llama[0]))
 
 
-def test_layers_that_a_model_treats_in_its_own_way(llama, monkeypatch):
-    """Llama is given the habits of models that run only on a GPU."""
-    from vllm.model_executor.models import llama as code
+def test_layers_that_a_model_treats_in_its_own_way(tmp_path, monkeypatch):
+    """Qwen3's MLP, which is Qwen2's, is given the habits of models that run only on a GPU."""
+    from vllm.model_executor.models import qwen2 as code
 
     class OwnLoader(code.RowParallelLinear):
         def __init__(self, *args, **kwargs):
@@ -120,8 +120,9 @@ def test_layers_that_a_model_treats_in_its_own_way(llama, monkeypatch):
 
     monkeypatch.setattr(code, "RowParallelLinear", OwnLoader)
     monkeypatch.setattr(code, "MergedColumnParallelLinear", OwnForward)
-    with engine(llama[1]) as llm:
-        assert_same_logits(llm, load(llama[0]))
+    reference = small_model("qwen3")
+    with engine(save_and_pack(reference, tmp_path)[1]) as llm:
+        assert_same_logits(llm, reference)
         (mlp,) = llm.apply_model(lambda model: model.model.layers[0].mlp)
         assert not isinstance(mlp.gate_up_proj.weight, wt.PackedTensor)
         with pytest.raises(welter.Error, match="reads a weight's memory"):
@@ -252,21 +253,24 @@ def test_no_change_to_a_weight_goes_unseen_by_graphs(llama):
             with torch.device(x.device):
                 change(layer)
             assert watch.has_moved(ranks_share_graphs=False)
-            assert_near(layer(x)[0], layer.weight.detach().contiguous().t())
+            assert_near(layer.quant_method.apply(layer, x), layer.weight.detach().contiguous().t())
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("level", [1, 2])
-def test_sleeping_frees_the_weights_and_graphs_follow_a_reload(level, llama, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("level", "architecture"), [(1, "llama"), (2, "qwen3_moe")])
+def test_graphs_follow_reloads_between_sleeps(level, architecture, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # Sleep mode serves one engine in a process.
-    other = with_outliers(small_model(tie_word_embeddings=True, num_hidden_layers=2), 0.015)
-    with engine(llama[1], enable_sleep_mode=True, enforce_eager=False) as llm:
-        for reference, folder in [(load(llama[0]), llama[1]), (other, save_and_pack(other, tmp_path)[1])] * 2:
+    # With every expert chosen, no rounding can tip a router.
+    settings = {"num_experts_per_tok": 4} if architecture == "qwen3_moe" else {"tie_word_embeddings": True}
+    models = [with_outliers(small_model(architecture, initializer_range=0.05, **settings), s) for s in (0, 0.015)]
+    bundles = [save_and_pack(model, tmp_path / str(index))[1] for index, model in enumerate(models)]
+    with engine(bundles[0], enable_sleep_mode=True, enforce_eager=False) as llm:
+        for index in (1, 0, 1):
             llm.sleep(level)
             llm.wake_up(["weights"])
-            llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+            llm.collective_rpc("reload_weights", kwargs={"weights_path": str(bundles[index])})
             llm.wake_up(["kv_cache"])
-            assert_same_logits(llm, reference)
+            assert_same_logits(llm, models[index])
 
 
 def test_a_budget_is_met_with_as_little_huffman_as_will_do(llama, tmp_path):

@@ -56,9 +56,9 @@ def test_hybrid_architectures_match_vllms_own_bf16(architecture, tmp_path):
         assert any("shared_expert" in name for name in weights_of(llm, tmp_path)[0][0])
 
 
-def gpt_oss():
+def gpt_oss(choices=2):
     """Its gates are large enough to be clamped, and its biases weigh in the logits."""
-    sizes = {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 192}
+    sizes = {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": choices, "intermediate_size": 192}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt_oss", **ARCHITECTURES["llama"] | sizes))
     for layer in model.model.layers:
         layer.mlp.experts.gate_up_proj_bias.data.normal_(std=4)
@@ -69,7 +69,8 @@ def gpt_oss():
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_gpt_oss_loads_and_reloads_packed(ranks, tmp_path):
-    first, second = (save_and_pack(gpt_oss(), tmp_path / name) for name in ("first", "second"))
+    """With every expert chosen, no rounding can tip a router."""
+    first, second = (save_and_pack(gpt_oss(choices=4), tmp_path / name) for name in ("first", "second"))
     with engine(first[1], tensor_parallel_size=ranks) as llm:
         assert_same_logits(llm, load(first[0]))
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second[1])})
@@ -161,3 +162,10 @@ def test_adapters_apply_to_packed_experts(architecture, lora_kernels, tmp_path):
             errors = (actual - expected).std(dim=1) / expected.std(dim=1)
             # Not at every step: a rounding can tip a router to another expert.
             assert errors.quantile(0.8) < 0.03 if reference is own else errors.min() > 0.1
+
+
+def test_experts_reload_under_lora(lora_kernels, tmp_path):
+    first, second = (small_model("qwen3_moe", initializer_range=0.05, num_experts_per_tok=4) for _ in range(2))
+    with engine(save_and_pack(first, tmp_path / "first")[1], enable_lora=True, max_lora_rank=8) as llm:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(save_and_pack(second, tmp_path)[1])})
+        assert_same_logits(llm, second)

@@ -93,7 +93,7 @@ def servers(private_vllm, real_model, real_bundle, tmp_path_factory):
     """The one named "usual" is compiled, and has no word of Welter on its command line."""
     commands = {"usual": [real_bundle]}
     if torch.cuda.is_available():
-        # Inductor rounds BF16's product before it adds a bias, which `F.linear` does not.
+        # Inductor may take a bias out of BF16's product, and then rounds otherwise than `F.linear`.
         uncompiled = ["--compilation-config", json.dumps({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"})]
         commands["usual"] += ["--enable-sleep-mode", "--kv-cache-memory-bytes=1G", "--max-cudagraph-capture-size=8"]
         commands["bf16"] = [real_model, *uncompiled]
@@ -131,12 +131,12 @@ def assert_as_near_to_float32_as_bf16_is(answers, folder):
 
 
 @pytest.mark.gpu
-def test_log_probabilities_are_within_bf16s_own_spread_between_batch_sizes(servers):
+def test_log_probabilities_move_about_as_far_as_bf16s_own_between_batch_sizes(servers):
     bf16, packed = ([servers[name].answers(batch=batch) for batch in BATCHES] for name in ("bf16", "palette"))
     spreads = [distance(*pair) for pair in itertools.combinations(bf16, 2)]
     distances = list(map(distance, packed, bf16))
     print(f"\nAt batches of {BATCHES}, BF16 differs from itself by {spreads}, and palette from it by {distances}")
-    assert max(distances) <= 1.25 * max(spreads)  # Both are means of a sample.
+    assert max(distances) <= 1.25 * max(spreads)
 
 
 @pytest.mark.gpu
@@ -159,7 +159,10 @@ def test_a_server_completes_and_chats(servers, real_model):
 def test_after_sleep_and_other_weights_the_answers_are_a_fresh_servers(
     level, servers, real_model, real_bundle, tmp_path
 ):
-    """The other weights are larger each time, so that they move. Level 0 only pauses the server."""
+    """The other weights are larger each time, so that they move. Level 0 only pauses the server.
+
+    vLLM refuses to sleep if another process takes more of the GPU's memory in that moment than it frees.
+    """
     server, prompts = servers["usual"], PROMPTS[::8]
     other_model, other_bundle = save_and_pack(with_outliers(load(real_model), 0.01 * (1 + level)), tmp_path)
     fresh = server.answers(prompts)
