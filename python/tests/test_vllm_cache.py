@@ -83,11 +83,10 @@ def graphed():
 
 
 @pytest.fixture
-def log(caplog):
-    logger = logging.getLogger("vllm.welter")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
+def log(caplog, monkeypatch):
+    """Through a filter, since vLLM removes handlers as it starts."""
+    monkeypatch.setattr(logging.getLogger("vllm.welter"), "filters", [caplog.handler.handle])
+    return caplog
 
 
 @pytest.fixture
@@ -219,6 +218,16 @@ def test_a_full_pool_fails_only_the_request_that_cannot_fit_alone(ranks, tmp_pat
         assert (failed.outputs[0].finish_reason, failed.outputs[0].token_ids) == ("error", [])
         assert '"kv_pool"' in failed.outputs[0].stop_reason and failed.outputs[0].stop_reason in log.text
         assert_right(generate(llm, [long[:120]]), model)
+
+
+def test_a_pool_that_fills_while_requests_generate_changes_no_token(tmp_path, log):
+    """Every page of the first layer overflows. The pool holds one request at its full length, and not three."""
+    model = model_of()
+    model.model.layers[0].self_attn.v_proj.weight.data[::2] *= 2**-40
+    options = CHUNKED | graphed() | {"num_gpu_blocks_override": 100}
+    with engine(saved(model, tmp_path), welter=PACKED | {"kv_pool": 0.015}, **options) as llm:
+        assert_right(generate(llm, prompts_of(3, 9, 5), 50), model, 50)
+    assert "3 requests are computed again" in log.text
 
 
 @pytest.mark.parametrize("caches_prefixes", [False, True])
