@@ -34,7 +34,8 @@ def _run(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[T
         raise _core.Error(f"the norm needs BF16 rows of one width, a multiple of 8, on one device, not {given}")
     outputs, width = _outputs(x, residual, weight, epsilon), x.shape[-1]
     arrays = (_aligned(x), _aligned(residual), _aligned(weight), *outputs)
-    _core.add_rms_norm(*map(Tensor.data_ptr, arrays), x.numel() // width, width, epsilon, queue_on(x.device))
+    first, second, scales, y, total = map(Tensor.data_ptr, arrays)
+    _core.add_rms_norm(first, second, scales, y, total, x.numel() // width, width, epsilon, queue_on(x.device))
     return outputs
 
 
