@@ -3,6 +3,7 @@
 import logging
 
 import pytest
+import safetensors.torch
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -169,17 +170,28 @@ def test_a_layer_that_shares_anothers_keys_agrees_with_vllms_own_backend(tmp_pat
     assert_near(*logits)
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def eagle_in(folder):
+    head = model_of(num_hidden_layers=1)
+    weights = head.model.state_dict() | {"fc.weight": 0.05 * torch.randn(256, 512).bfloat16()}
+    del weights["norm.weight"], weights["layers.0.input_layernorm.weight"]
+    head.config.architectures = ["LlamaForCausalLM"]
+    head.config.save_pretrained(folder)
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("method", ["ngram", "eagle", "draft_model"])
 def test_speculation(method, tmp_path, small_scratch):
     """The draft model is the target itself, so its drafts are accepted if its own cache is right."""
     model = model_of()
-    source = {"prompt_lookup_min": 1, "prompt_lookup_max": 2} if method == "ngram" else {"model": str(tmp_path)}
+    drafter = eagle_in(tmp_path / "eagle") if method == "eagle" else tmp_path
+    source = {"prompt_lookup_min": 1, "prompt_lookup_max": 2} if method == "ngram" else {"model": str(drafter)}
     options = {"speculative_config": {"method": method, "num_speculative_tokens": 3} | source}
     with engine(saved(model, tmp_path), welter=PACKED, disable_log_stats=False, **CHUNKED | graphed() | options) as llm:
         assert_right(generate(llm, prompts_of(5, 226, 100, 31), 30), model, 30)
         counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
     drafted, accepted = (counts[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))
-    assert drafted > 0 and (method == "ngram" or accepted > 0.7 * drafted)
+    assert drafted > 0 and (method != "draft_model" or accepted > 0.7 * drafted)
 
 
 def test_a_hybrid_model_shares_parts_of_blocks(tmp_path, monkeypatch):

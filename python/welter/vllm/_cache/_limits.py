@@ -27,6 +27,7 @@ def refuse_any(features: Mapping[str, object]) -> None:
 def check_engine(engine: Any) -> None:
     model, cache, parallel = engine.model_config, engine.cache_config, engine.parallel_config
     transfer, device = engine.kv_transfer_config, engine.device_config.device_type
+    drafting = getattr(engine.speculative_config, "method", None)
     refuse_any(
         {
             f"{device} devices": device not in ("cpu", "cuda") or torch.version.hip,
@@ -42,6 +43,8 @@ def check_engine(engine: Any) -> None:
             "--distributed-executor-backend ray": parallel.distributed_executor_backend == "ray",
             "--enable-dbo or --ubatch-size": parallel.use_ubatching,
             "--enable-elastic-ep": parallel.enable_elastic_ep,
+            # These write to the cache from outside its layers.
+            f"speculation by {drafting}": drafting in ("dflash", "dspark"),
             "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
             "a --scheduler-cls that does not extend vLLM's": not issubclass(
                 engine.scheduler_config.get_scheduler_cls(), Scheduler
