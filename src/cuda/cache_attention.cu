@@ -85,7 +85,8 @@ class PageLoader {
 /// The grid is blocks of a head x heads x slots, so that neighbours read the same or neighbouring bytes.
 template <int HeadSize, int Tiles>
 __global__ void __launch_bounds__(kMostWarps* kLanes, HeadSize* Tiles <= 128 ? 2 : 1)
-    attend_parts(const __grid_constant__ AttentionJob job, const AttentionSchedule schedule, float* workspace) {
+    attend_parts(const __grid_constant__ AttentionJob job, const AttentionSchedule schedule, int first_slot,
+                 float* workspace) {
   using Warp = WarpAttention<HeadSize, Tiles>;
   constexpr PageShape kShape{HeadSize};
   constexpr int kRows = Tiles * kTileQueries;
@@ -94,9 +95,11 @@ __global__ void __launch_bounds__(kMostWarps* kLanes, HeadSize* Tiles <= 128 ? 2
 
   const int head_blocks = blocks_per_head(job, Tiles);
   const int head = blockIdx.x / head_blocks % job.cache.heads;
-  const int slot = blockIdx.x / head_blocks / job.cache.heads;
-  ptx::wait_for_previous_kernel();
+  const int slot = first_slot + blockIdx.x / head_blocks / job.cache.heads;
+  if (first_slot == 0) ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
+  // A launch of later slots runs beside the first, and has one more block, which keeps it from ending before that.
+  if (first_slot > 0 && blockIdx.x == gridDim.x - 1) return ptx::wait_for_previous_kernel();
   const SequenceParts part = schedule.cutter.at_slot(job.lengths, slot);
   if (part.sequence < 0) return;
   const QueryRows rows{job.sequence(part.sequence), static_cast<int>(blockIdx.x % head_blocks) * kRows,
@@ -192,7 +195,7 @@ __global__ void __launch_bounds__(kMostMergeThreads)
   if (blockIdx.x + blockIdx.y + blockIdx.z == 0) ptx::wait_for_previous_kernel();
 }
 
-KernelPointer<AttentionJob, AttentionSchedule, float*> parts_kernel(int head_size, int tiles) {
+KernelPointer<AttentionJob, AttentionSchedule, int, float*> parts_kernel(int head_size, int tiles) {
   if (head_size == 64) return tiles == 1 ? &attend_parts<64, 1> : &attend_parts<64, 2>;
   if (head_size == 128) return tiles == 1 ? &attend_parts<128, 1> : &attend_parts<128, 2>;
   return &attend_parts<256, 1>;
@@ -221,12 +224,17 @@ void attend(const AttentionJob& job, const AttentionSchedule& schedule, float* w
   const int slot_blocks = job.cache.heads * blocks_per_head(job, schedule.tiles);
   // Under PDL, blocks crowd the SMs that are free first. That is harmless only if they come in several waves.
   const bool has_waves = job.sequences * slot_blocks >= 8 * gpu_properties(queue.device).multiprocessors;
-  launch(parts_kernel(shape.head_size, schedule.tiles),
-         {.grid = dim3(schedule.cutter.slots() * slot_blocks),
-          .threads = schedule.warps * kLanes,
-          .shared_bytes = schedule.warps * warp_bytes(shape, schedule.stages),
-          .pdl = pdl && has_waves},
-         queue, job, schedule, workspace);
+  const auto launch_parts = [&](int first_slot, int blocks, bool is_early) {
+    const int shared_bytes = schedule.warps * warp_bytes(shape, schedule.stages);
+    launch(parts_kernel(shape.head_size, schedule.tiles),
+           {.grid = dim3(blocks), .threads = schedule.warps * kLanes, .shared_bytes = shared_bytes, .pdl = is_early},
+           queue, job, schedule, first_slot, workspace);
+  };
+  // Blocks are spread evenly only in a grid that fits the GPU, so a wave that may be all the work is launched alone.
+  const int slots = schedule.cutter.slots();
+  const int first_slots = pdl ? schedule.cutter.first_wave_slots() : slots;
+  launch_parts(0, first_slots * slot_blocks, pdl && has_waves);
+  if (first_slots < slots) launch_parts(first_slots, (slots - first_slots) * slot_blocks + 1, true);
   if (schedule.cutter.cut_slots() == 0) return;
   const int ways =
       std::min<int>(kMostMergeThreads / kLanes, std::bit_ceil<unsigned>(ceil_div(schedule.cutter.usual_parts(), 4)));

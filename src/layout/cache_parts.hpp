@@ -42,6 +42,11 @@ class Cutter {
 
   [[nodiscard]] int slots() const { return cut_slots() + (fixed_parts_ > 1 ? 0 : sequences_); }
 
+  /// The slots that equal sequences use if one wave holds them, and otherwise all.
+  [[nodiscard]] int first_wave_slots() const {
+    return fixed_parts_ == 0 && sequences_ > 1 && sequences_ <= wave_parts_ ? wave_parts_ : slots();
+  }
+
   /// The parts of a sequence, if all are long and equal.
   [[nodiscard]] int usual_parts() const {
     return fixed_parts_ > 0 ? fixed_parts_ : std::max(1, wave_parts_ / std::max(sequences_, 1));
@@ -99,7 +104,7 @@ class Cutter {
     if (longest < kLeastCut * least_pages_) return {1, 1};
     const int total = sum_over_lanes([&](int lane) { return sums[lane]; });
     const int each = wave_parts_ / sum_over_lanes([&](int lane) { return counts[lane]; });
-    if (std::int64_t{20} * total * each >= std::int64_t{17} * wave_parts_ * longest) {
+    if (std::int64_t{10} * total * each >= std::int64_t{7} * wave_parts_ * longest) {
       return {greater(longest / each, least_pages_), each};
     }
     const int small = lesser(kSmallPart * least_pages_, (total - 1) / wave_parts_ + 1);

@@ -415,6 +415,7 @@ TEST(CacheOnCpu, CutsEachSequenceByItsShareOfTheWork) {
   EXPECT_THAT(parts_of({100, 100000, 0, 50000}), ::testing::ElementsAre(1, 21, 1, 10));
   EXPECT_THAT(parts_of({100, 100000}, 3), ::testing::ElementsAre(3, 3));
   EXPECT_THAT(parts_of(std::vector(32, 8000)), ::testing::Each(1));
+  EXPECT_THAT(parts_of(std::vector(24, 8192)), ::testing::Each(1));
   EXPECT_THAT(parts_of(std::vector(22, 8192)), ::testing::Each(4));
   std::mt19937 random(1);
   for (int trial = 0; trial < 60; ++trial) {
