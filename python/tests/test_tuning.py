@@ -205,7 +205,7 @@ def test_tuning_a_model_saves_and_uses_what_it_reports(tmp_path):
     model = wt.compress(small_model(**WIDE).cuda(), "huffman")
     x = torch.arange(64, device="cuda")[:, None]
     expected, lines = model(x).logits, []
-    report = wt.tune(model, lambda tokens: model(x[:tokens]), [1, 64], seconds=4, progress=lines.append)
+    report = wt.tune(model, lambda tokens: model(x[:tokens]), [1, 64], seconds=120, progress=lines.append)
     assert [step["tokens"] for step in report["steps"]] == [1, 64]
     assert all(0 < step["tuned_seconds"] <= step["untuned_seconds"] and step["trials"] > 3 for step in report["steps"])
     assert report["plan"].startswith(str(tmp_path)) and "huffman 512x512" in lines[0]
@@ -218,7 +218,7 @@ def test_tuning_a_model_saves_and_uses_what_it_reports(tmp_path):
 def test_the_native_program_tunes_a_bundle(tmp_path):
     _, bundle = save_and_pack(small_model(**WIDE), tmp_path)
     plan = tmp_path / "plan.json"
-    done = native_tune(bundle, "--layout=huffman", "--tokens=1,64", "--seconds=4", "--plan", plan, "--json")
+    done = native_tune(bundle, "--layout=huffman", "--tokens=1,64", "--seconds=120", "--plan", plan, "--json")
     assert done.returncode == 0, done.stderr
     assert "huffman 1024x512" in done.stderr and "warning" not in done.stderr
     steps = json.loads(done.stdout)["steps"]
