@@ -1,7 +1,7 @@
 """vLLM's engine without HTTP, compiled and graphed: a decoding step, a prompt's first token, and a full load.
 
-The full load is all requests at once, with prompts of 100 to 1,000 tokens and answers of 50 to 450. Options that are
-not listed here go to vLLM.
+A step also gets the time for which the GPU is busy: where that is less, vLLM's own Python sets the pace. The full load
+is all requests at once, with prompts of 100 to 1,000 tokens and answers of 50 to 450. Other options go to vLLM.
 """
 
 import argparse
@@ -12,13 +12,17 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 import contenders
 from harness import Row, report, save
 
 WINDOWS, WINDOW_STEPS, SETTLING_STEPS = 3, 24, 12
+MOST_PROFILED_CONTEXT = 1024  # Longer prompts take seconds to read again, and their steps keep any GPU busy.
+STEPS = SETTLING_STEPS + WINDOWS * WINDOW_STEPS + 1
 
 
-class Scales:
+class Gauges:
     """vLLM adds this to each of its workers."""
 
     model_runner: Any
@@ -28,13 +32,30 @@ class Scales:
 
         return weight_bytes(self.model_runner.get_model())
 
+    def start_profile(self) -> None:
+        torch.cuda.synchronize()
+        self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        self._profile.start()
+
+    def busy_seconds(self) -> float | None:
+        """For each graph that was launched since `start_profile`. Kernels overlap under PDL, and count once."""
+        torch.cuda.synchronize()
+        self._profile.stop()
+        events = self._profile.profiler.kineto_results.events()
+        on_gpu = (event for event in events if event.device_type() == torch.autograd.DeviceType.CUDA)
+        busy_ns = reached = 0
+        for start, end in sorted((event.start_ns(), event.end_ns()) for event in on_gpu):
+            busy_ns, reached = busy_ns + max(end - max(start, reached), 0), max(end, reached)
+        graphs = sum(event.name().startswith("cudaGraphLaunch") for event in events)
+        return busy_ns / graphs / 1e9 if graphs else None
+
 
 class Engine:
     def __init__(self, options: list[str]) -> None:
         from vllm import EngineArgs, LLMEngine
         from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-        own = ["--skip-tokenizer-init", "--disable-log-stats", "--worker-extension-cls=engine.Scales", "--model"]
+        own = ["--skip-tokenizer-init", "--disable-log-stats", "--worker-extension-cls=engine.Gauges", "--model"]
         parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args([*own, *options])
         self._engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(parsed))
         self._config, self._random, self._names = self._engine.vllm_config, random.Random(0), itertools.count()
@@ -48,17 +69,25 @@ class Engine:
             "weight_bytes": self._engine.collective_rpc("weight_bytes")[0],
         }
 
+    def holds(self, batch: int, context: int) -> bool:
+        return (
+            batch * (context + STEPS) <= self._config.cache_config.num_gpu_blocks * self._config.cache_config.block_size
+        )
+
     def steps(self, batch: int, context: int) -> list[float]:
-        """Seconds a step, in each of a few windows. The last request reports its tokens, and the others outlast it."""
-        tokens = SETTLING_STEPS + WINDOWS * WINDOW_STEPS + 1
-        if batch * (context + tokens) > self._config.cache_config.num_gpu_blocks * self._config.cache_config.block_size:
-            return []
-        head_start = batch * context // (self._config.scheduler_config.max_num_batched_tokens - batch) + batch // 8 + 4
-        for request in range(batch):
-            is_last = request == batch - 1
-            self._submit(self._prompt(context), tokens + (0 if is_last else head_start), reports=is_last)
-        times = list(self._token_times())[SETTLING_STEPS::WINDOW_STEPS]
+        """Seconds a step, in each of a few windows."""
+        times = list(self._decode(batch, context, STEPS))[SETTLING_STEPS::WINDOW_STEPS]
         return [(end - start) / WINDOW_STEPS for start, end in itertools.pairwise(times)]
+
+    def busy_seconds(self, batch: int, context: int) -> float | None:
+        """Over the middle window of `steps`. The profiler slows the host from then on, so this comes last."""
+        first, seconds = SETTLING_STEPS + WINDOW_STEPS, None
+        for step, _ in enumerate(self._decode(batch, context, first + 2 * WINDOW_STEPS)):
+            if step == first:
+                self._engine.collective_rpc("start_profile")
+            elif step == first + WINDOW_STEPS // 2:
+                seconds = self._engine.collective_rpc("busy_seconds")[0]
+        return seconds
 
     def answer(self, requests: list[tuple[int, int]]) -> float:
         """Seconds until prompts of these lengths have answers of these."""
@@ -71,6 +100,14 @@ class Engine:
 
     def stop(self) -> None:
         self._engine.engine_core.shutdown()
+
+    def _decode(self, batch: int, context: int, tokens: int) -> Iterator[float]:
+        """The times of the last request's tokens. The others start sooner, and get enough to outlast it."""
+        head_start = batch * context // (self._config.scheduler_config.max_num_batched_tokens - batch) + batch // 8 + 4
+        for request in range(batch):
+            is_last = request == batch - 1
+            self._submit(self._prompt(context), tokens + (0 if is_last else head_start), reports=is_last)
+        return self._token_times()
 
     def _prompt(self, length: int) -> list[int]:
         return self._random.choices(range(self._config.model_config.get_vocab_size()), k=length)
@@ -91,6 +128,11 @@ class Engine:
                     yield from [time.perf_counter()] * len(output.outputs[0].token_ids)
 
 
+def step_size(text: str) -> tuple[int, int]:
+    batch, context = text.split("x")
+    return int(batch), int(context)
+
+
 def timed(figure: str, seconds: list[float]) -> Row:
     least, middle, most = (round(1000 * pick(seconds), 3) for pick in (min, statistics.median, max))
     return {"figure": figure, "milliseconds": middle, "range": [least, most]}
@@ -102,15 +144,18 @@ def measure(name: str, options: list[str], arguments: argparse.Namespace) -> lis
     about = {"shape": arguments.model or arguments.shape, "model": name}
     report(rows, about | {"figure": "memory"} | engine.memory())
     engine.answer([(100 + 60 * request, 3 + request) for request in range(12)])  # First requests compile kernels.
-    for batch, context in (map(int, step.split("x")) for step in arguments.steps):
-        if seconds := engine.steps(batch, context):
-            report(rows, about | timed(f"step {batch}x{context}", seconds))
+    steps = [step for step in arguments.steps if engine.holds(*step)]
+    for batch, context in steps:
+        report(rows, about | timed(f"step {batch}x{context}", engine.steps(batch, context)))
     for length in arguments.prompts:
         report(rows, about | timed(f"prompt {length}", [engine.answer([(length, 1)]) for _ in range(6)][1:]))
     draw = random.Random(1)
     load = [(draw.randrange(100, 1000), draw.randrange(50, 450)) for _ in range(arguments.requests)]
     if load:
         report(rows, about | timed("full load", [engine.answer(load) for _ in range(arguments.rounds)]))
+    for batch, context in steps if torch.cuda.is_available() else ():
+        if context <= MOST_PROFILED_CONTEXT and (seconds := engine.busy_seconds(batch, context)):
+            report(rows, about | timed(f"busy {batch}x{context}", [seconds]))
     engine.stop()
     return rows
 
@@ -119,8 +164,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     contenders.add_arguments(parser, ["bf16", "palette"])
     add = parser.add_argument
-    steps = [f"{batch}x128" for batch in (1, 8, 32, 128, 200, 300, 512)]
-    add("--steps", nargs="*", default=steps, help="REQUESTSxCONTEXT; one that the cache cannot hold is left out")
+    steps = [(batch, 128) for batch in (1, 8, 32, 128, 200, 300, 512)]
+    add("--steps", nargs="*", type=step_size, default=steps, help="REQUESTSxCONTEXT; left out if too large")
     add("--prompts", nargs="*", type=int, default=[300, 1100, 8000])
     add("--requests", type=int, default=600, help="of the full load")
     add("--rounds", type=int, default=1, help="of the full load")
