@@ -1,6 +1,7 @@
 """The plugin in the real vLLM, judged by transformers' BF16 model. `make test-vllm` runs this."""
 
 import gc
+import inspect
 import shutil
 
 import pytest
@@ -106,8 +107,10 @@ def test_a_lora_adapter_applies(llama, tmp_path):
 
 
 def test_layers_that_a_model_treats_in_its_own_way(tmp_path, monkeypatch):
-    """Qwen3's MLP, which is Qwen2's, is given the habits of models that run only on a GPU."""
-    from vllm.model_executor.models import qwen2 as code
+    """Qwen3's MLP is given the habits of models that run only on a GPU."""
+    from vllm.model_executor.models.qwen3 import Qwen3MLP
+
+    code = inspect.getmodule(Qwen3MLP)
 
     class OwnLoader(code.RowParallelLinear):
         def __init__(self, *args, **kwargs):

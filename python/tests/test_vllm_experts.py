@@ -165,7 +165,9 @@ def test_adapters_apply_to_packed_experts(architecture, lora_kernels, tmp_path):
 
 
 def test_experts_reload_under_lora(lora_kernels, tmp_path):
+    """From stacks, since under LoRA vLLM 0.32 looks for single experts by other names than a checkpoint's."""
     first, second = (small_model("qwen3_moe", initializer_range=0.05, num_experts_per_tok=4) for _ in range(2))
+    bundle = save_and_pack(second, tmp_path, save_original_format=False)[1]
     with engine(save_and_pack(first, tmp_path / "first")[1], enable_lora=True, max_lora_rank=8) as llm:
-        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(save_and_pack(second, tmp_path)[1])})
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(bundle)})
         assert_same_logits(llm, second)
