@@ -86,7 +86,8 @@ class WgmmaLoader {
   }
 
   __device__ ptx::CachePolicy weight_policy() const {
-    return ptx::cache_policy(block_.arguments.tokens <= kTokens * (Block::kGrouped ? block_.arguments.groups.count : 1));
+    return ptx::cache_policy(block_.arguments.tokens <=
+                             kTokens * (Block::kGrouped ? block_.arguments.groups.count : 1));
   }
 
   __device__ __forceinline__ void load_planes(const Work& work, Ring& ring) {
