@@ -16,12 +16,18 @@ namespace welter {
 
 /// The products that share an entry of a plan.
 struct PlanKey {
-  std::int64_t tokens = 1;  ///< A power of two, which stands for every count above the one before.
+  std::int64_t tokens = 1;  ///< The last count of a range.
   Layout layout = Layout::dense;
   std::int64_t out_features = 0;
   std::int64_t in_features = 0;
+  /// The first; or 0 if `tokens` is a power of two that stands for every count above the one before.
+  std::int64_t first_tokens = 0;
 
+  /// For the counts between the powers of two around `tokens`.
   static PlanKey of(const MatrixInfo& matrix, std::int64_t tokens);
+  /// The same matrices, for the counts from `first` to `last`.
+  [[nodiscard]] PlanKey between(std::int64_t first, std::int64_t last) const;
+  [[nodiscard]] std::int64_t fewest_tokens() const { return first_tokens != 0 ? first_tokens : tokens / 2 + 1; }
   auto operator<=>(const PlanKey&) const = default;
 };
 
@@ -40,12 +46,14 @@ std::string describe(const PlanKey& key);
 std::string describe(const Choice& choice, Layout layout);
 
 struct Plan {
-  std::string gpu;  ///< As `GpuProperties::name`.
-  std::map<PlanKey, Choice> choices{};
+  std::string gpu;                      ///< As `GpuProperties::name`.
+  std::map<PlanKey, Choice> choices{};  ///< Ranges of one layout and shape must not overlap.
 
   /// Nothing where `default_schedule` applies: there is no entry, or this matrix's tiles are too large for it.
   [[nodiscard]] std::optional<Choice> find(const MatrixInfo& matrix, std::int64_t tokens,
                                            const GpuProperties& properties) const;
+  /// Returns those products to the built-in rule. An entry that covers others too keeps them.
+  void erase(const PlanKey& key);
   bool operator==(const Plan&) const = default;
 };
 

@@ -61,8 +61,9 @@ std::string to_json(const TuneReport& report);
 /// What the tuner tries for a matrix: `candidate_schedules`, then ways to decode ahead.
 std::vector<Choice> candidate_choices(const MatrixInfo& matrix, std::int64_t tokens, const GpuProperties& gpu);
 
-/// Coordinate descent, with a coordinate for each layout and shape. Throws before timing anything if the plan's file
-/// is malformed, is for another GPU, or cannot be written, and if two steps share a `PlanKey::tokens`.
+/// Coordinate descent, with a coordinate for each layout and shape. Steps share out the counts between two powers of
+/// two: 300 and 400 tokens give entries for 257 to 300 and for 301 to 512. Throws before timing anything if the plan's
+/// file is malformed, is for another GPU, or cannot be written, and if two steps have the same tokens.
 TuneReport tune(std::span<const Step> steps, const GpuProperties& gpu, const StepTimer& timer,
                 const TuneOptions& options = {});
 

@@ -20,7 +20,8 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-constexpr int kPlanVersion = 1;
+/// It adds `first_tokens`. A plan without any is written as version 1, which every release reads.
+constexpr int kPlanVersion = 2;
 constexpr std::uint64_t kMostPlanBytes = 4 << 20;
 constexpr int kMostDepth = 8;
 constexpr std::size_t kMostFields = 32;
@@ -84,6 +85,7 @@ class Fields {
     }
   }
 
+  [[nodiscard]] bool has(const char* name) const { return json_.contains(name); }
   [[nodiscard]] const std::string& place() const { return place_; }
 
  private:
@@ -92,7 +94,7 @@ class Fields {
   }
 
   const Json& take(const char* name) {
-    if (!json_.contains(name)) fail(name, "is missing");
+    if (!has(name)) fail(name, "is missing");
     return json_[*taken_.insert(name).first];
   }
 
@@ -122,21 +124,39 @@ Choice read_choice(Fields& fields, const PlanKey& key) {
   return choice;
 }
 
+/// A bucket's first and last count.
+std::pair<std::int32_t, std::int32_t> read_range(Fields& bucket, int version) {
+  const std::int32_t last = bucket.count("tokens", 1, kMostCount);
+  if (bucket.has("first_tokens")) {
+    if (version < 2) bucket.fail("first_tokens", "needs version 2");
+    return {bucket.count("first_tokens", 1, last), last};
+  }
+  if (!std::has_single_bit<std::uint32_t>(last)) {
+    bucket.fail("tokens", "must be a power of two, unless first_tokens is given too");
+  }
+  return {last / 2 + 1, last};
+}
+
 Plan plan_of(const Json& json) {
   Fields top(json, "");
-  if (const int version = top.count("version", 1, kMostCount); version != kPlanVersion) {
-    top.fail("version", fmt::format("is {}, and this release reads {}: upgrade Welter", version, kPlanVersion));
+  const int version = top.count("version", 1, kMostCount);
+  if (version > kPlanVersion) {
+    top.fail("version", fmt::format("is {}, and this release reads up to {}: upgrade Welter", version, kPlanVersion));
   }
   Plan plan{top.text("gpu")};
+  std::map<PlanKey, std::map<std::int32_t, std::int32_t>> ranges;  // For each layout and shape, from last to first.
   for (Fields& bucket : top.list("buckets")) {
-    const std::int32_t tokens = bucket.count("tokens", 1, kMostCount);
-    if (!std::has_single_bit<std::uint32_t>(tokens)) bucket.fail("tokens", "must be a power of two");
+    const auto [first, last] = read_range(bucket, version);
     for (Fields& entry : bucket.list("matrices")) {
-      const PlanKey key{tokens, entry.parsed("layout", parse_layout), entry.count("out_features", 1, kMaxFeatures),
-                        entry.count("in_features", 1, kMaxFeatures)};
-      if (!plan.choices.emplace(key, read_choice(entry, key)).second) {
-        throw Error(fmt::format("{} repeats the tokens, layout and shape of an earlier entry", entry.place()));
+      const PlanKey matrices{1, entry.parsed("layout", parse_layout), entry.count("out_features", 1, kMaxFeatures),
+                             entry.count("in_features", 1, kMaxFeatures)};
+      auto& taken = ranges[matrices];
+      if (const auto next = taken.lower_bound(first); next != taken.end() && next->second <= last) {
+        throw Error(fmt::format("{} repeats the layout and shape of an earlier entry for {} tokens", entry.place(),
+                                std::max(first, next->second)));
       }
+      taken[last] = first;
+      plan.choices[matrices.between(first, last)] = read_choice(entry, matrices);
       entry.refuse_others();
     }
     bucket.refuse_others();
@@ -174,12 +194,20 @@ Json json_of(const PlanKey& key, const Choice& choice) {
 }
 
 std::string text_of(const Plan& plan) {
-  Json buckets = Json::array();
+  std::map<std::pair<std::int64_t, std::int64_t>, Json> by_range;
+  int version = 1;
   for (const auto& [key, choice] : plan.choices) {
-    if (buckets.empty() || buckets.back()["tokens"] != key.tokens) buckets.emplace_back()["tokens"] = key.tokens;
-    buckets.back()["matrices"].push_back(json_of(key, choice));
+    Json& bucket = by_range[{key.tokens, key.first_tokens}];
+    if (key.first_tokens != 0) {
+      bucket["first_tokens"] = key.first_tokens;
+      version = kPlanVersion;
+    }
+    bucket["tokens"] = key.tokens;
+    bucket["matrices"].push_back(json_of(key, choice));
   }
-  return Json{{"version", kPlanVersion}, {"gpu", plan.gpu}, {"buckets", buckets}}.dump(2) + '\n';
+  Json buckets = Json::array();
+  for (auto& [range, bucket] : by_range) buckets.push_back(std::move(bucket));
+  return Json{{"version", version}, {"gpu", plan.gpu}, {"buckets", buckets}}.dump(2) + '\n';
 }
 
 }  // namespace

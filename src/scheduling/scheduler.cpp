@@ -34,7 +34,7 @@ auto key_of(const MatrixInfo& matrix, std::int64_t tokens, Mode mode, int parts)
                     matrix.table_bytes, matrix.patches, matrix.verbatim_tiles, matrix.layout, mode, parts);
 }
 
-/// A plan's entry was tuned at a power of two, and stands for smaller counts too. Wide tiles shrink to hold just those.
+/// A plan's entry was tuned at one count, and stands for others too. Wide tiles shrink to hold just those.
 Schedule narrowed(Schedule schedule, Layout layout, std::int64_t tokens) {
   if (schedule.pipeline == Pipeline::full_decode || !cuda::is_wide(schedule.tile_tokens)) return schedule;
   const std::int64_t each = ceil_div(tokens, ceil_div<std::int64_t>(tokens, schedule.tile_tokens));

@@ -34,11 +34,23 @@ struct Coordinate {
   std::int64_t bytes = 0;
 };
 
+/// Steps share out the counts between two powers of two. Each takes those up to its own, and the largest the rest too.
+std::pair<std::int64_t, std::int64_t> range_of(const Step& step, std::span<const Step> steps) {
+  const PlanKey whole = PlanKey::of({}, step.tokens);
+  std::pair range{whole.fewest_tokens(), whole.tokens};
+  for (const Step& other : steps) {
+    if (other.tokens < step.tokens) range.first = std::max(range.first, other.tokens + 1);
+    if (other.tokens > step.tokens && other.tokens <= whole.tokens) range.second = step.tokens;
+  }
+  return range;
+}
+
 /// Those with the most bytes, and so the most to gain, come first.
-std::vector<Coordinate> coordinates_of(const Step& step) {
+std::vector<Coordinate> coordinates_of(const Step& step, std::span<const Step> steps) {
+  const auto [first, last] = range_of(step, steps);
   std::vector<Coordinate> coordinates;
   for (const MatrixInfo& matrix : step.matrices) {
-    const PlanKey key = PlanKey::of(matrix, step.tokens);
+    const PlanKey key = PlanKey::of(matrix, last).between(first, last);
     auto found = std::ranges::find(coordinates, key, &Coordinate::key);
     if (found == coordinates.end()) found = coordinates.insert(found, {key, matrix});
     found->matrix.max_tile_bytes = std::max(found->matrix.max_tile_bytes, matrix.max_tile_bytes);
@@ -67,8 +79,9 @@ std::size_t peak_scratch_bytes(const Plan& plan) {
 /// The search for one step.
 class Descent {
  public:
-  Descent(const Step& step, const GpuProperties& gpu, const StepTimer& timer, const TuneOptions& options)
-      : gpu_(gpu), timer_(timer), options_(options), coordinates_(coordinates_of(step)), result_{step.tokens} {}
+  Descent(std::int64_t tokens, std::span<const Coordinate> coordinates, const GpuProperties& gpu,
+          const StepTimer& timer, const TuneOptions& options)
+      : gpu_(gpu), timer_(timer), options_(options), coordinates_(coordinates), result_{tokens} {}
 
   TunedStep run(double deadline) {
     const Plan untuned{gpu_.name};
@@ -183,7 +196,7 @@ class Descent {
   const GpuProperties& gpu_;
   const StepTimer& timer_;
   const TuneOptions& options_;
-  std::vector<Coordinate> coordinates_;
+  std::span<const Coordinate> coordinates_;
   TunedStep result_;
   Plan best_;
   double best_seconds_ = 0;
@@ -193,17 +206,13 @@ class Descent {
 
 void check_arguments(std::span<const Step> steps, const TuneOptions& options) {
   if (!(options.seconds > 0)) throw Error(fmt::format("the time limit must be positive, not {}", options.seconds));
-  std::set<std::int64_t> buckets;
+  std::set<std::int64_t> counts;
   for (const Step& step : steps) {
     if (step.tokens < 1) throw Error(fmt::format("token counts must be positive, not {}", step.tokens));
     if (step.matrices.empty()) {
       throw Error(fmt::format("the step has no product of {} tokens that a plan could change", step.tokens));
     }
-    const std::int64_t bucket = PlanKey::of({}, step.tokens).tokens;
-    if (!buckets.insert(bucket).second) {
-      throw Error(fmt::format("a plan has one entry for all counts from {} to {} tokens: tune only one of them",
-                              bucket / 2 + 1, bucket));
-    }
+    if (!counts.insert(step.tokens).second) throw Error(fmt::format("{} tokens are given twice", step.tokens));
   }
 }
 
@@ -244,11 +253,13 @@ TuneReport tune(std::span<const Step> steps, const GpuProperties& gpu, const Ste
   write_plan(plan_to_extend(report.plan, gpu), report.plan);
   for (const Step& step : steps) {
     const double share = (start + options.seconds - now()) / static_cast<double>(steps.size() - report.steps.size());
-    const TunedStep& tuned = report.steps.emplace_back(Descent(step, gpu, timer, options).run(now() + share));
+    const std::vector<Coordinate> coordinates = coordinates_of(step, steps);
+    const TunedStep& tuned =
+        report.steps.emplace_back(Descent(step.tokens, coordinates, gpu, timer, options).run(now() + share));
     // A search that was cut short with nothing found is no reason to drop an earlier one's entries.
     if (!tuned.converged && tuned.choices.empty()) continue;
     Plan plan = plan_to_extend(report.plan, gpu);
-    for (const MatrixInfo& matrix : step.matrices) plan.choices.erase(PlanKey::of(matrix, step.tokens));
+    for (const Coordinate& coordinate : coordinates) plan.erase(coordinate.key);
     plan.choices.insert(tuned.choices.begin(), tuned.choices.end());
     write_plan(plan, report.plan);
   }

@@ -113,6 +113,54 @@ TEST_F(Plans, ApplyToABucketOfTokensAndToMatricesThatFit) {
   EXPECT_FALSE(plan.find(matrix(Layout::palette, 4096, 4096, 1 << 17), 4, gpu));
 }
 
+TEST_F(Plans, GiveEachCountTheRangeThatWasLastSetForIt) {
+  constexpr int kMostTokens = 40;
+  const MatrixInfo matrices[] = {hard, matrix(Layout::huffman, 4096, 4096, 3000)};
+  std::mt19937 random(1);
+  std::uniform_int_distribution count(1, kMostTokens);
+  Plan plan{gpu.name};
+  std::optional<Choice> expected[2][kMostTokens + 2];
+  for (int edit = 1; edit <= 200; ++edit) {
+    const std::size_t which = random() % 2;
+    const auto [first, last] = std::minmax({count(random), count(random)});
+    const PlanKey key = PlanKey::of(matrices[which], 1).between(first, last);
+    std::optional<Choice> choice;
+    plan.erase(key);
+    if (random() % 4 != 0) plan.choices[key] = choice.emplace(Choice{{.pipeline = Pipeline::full_decode}, edit});
+    std::fill(expected[which] + first, expected[which] + last + 1, choice);
+    write_plan(plan, path);
+    ASSERT_TRUE(read_plan(path) == plan);
+    for (int tokens = 1; tokens <= kMostTokens + 1; ++tokens) {
+      for (const int each : {0, 1}) ASSERT_EQ(plan.find(matrices[each], tokens, gpu), expected[each][tokens]) << tokens;
+    }
+  }
+}
+
+TEST_F(Plans, WhoseRangesOverlapAreRefused) {
+  const PlanKey key = PlanKey::of(hard, 16);
+  const Choice choice{{.pipeline = Pipeline::full_decode}};
+  for (int first = 7; first <= 18; ++first) {
+    for (int last = first; last <= 18; ++last) {
+      if (key.between(first, last) == key) continue;
+      write_plan({gpu.name, {{key, choice}, {key.between(first, last), choice}}}, path);
+      if (last < 9 || first > 16) {
+        EXPECT_EQ(read_plan(path).choices.size(), 2);
+      } else {
+        EXPECT_THAT(failure_of([&] { read_plan(path); }), HasSubstr(std::to_string(std::max(first, 9)) + " tokens"));
+      }
+    }
+  }
+}
+
+TEST_F(Plans, StayAtVersion1UntilTheyNeedARange) {
+  Plan plan = varied_plan();
+  write_plan(plan, path);
+  EXPECT_THAT(read_file(path), ::testing::AllOf(HasSubstr(R"("version": 1)"), ::testing::Not(HasSubstr("first_"))));
+  plan.erase(PlanKey::of(easy, 3).between(3, 3));
+  write_plan(plan, path);
+  EXPECT_THAT(read_file(path), ::testing::AllOf(HasSubstr(R"("version": 2)"), HasSubstr(R"("first_tokens": 4)")));
+}
+
 TEST_F(Plans, NameTheFieldThatIsWrong) {
   const std::string entry =
       R"({"layout": "palette", "out_features": 512, "in_features": 512, "pipeline": "direct", "kernel": "mma",
@@ -122,7 +170,10 @@ TEST_F(Plans, NameTheFieldThatIsWrong) {
   write_file(path, good);
   ASSERT_EQ(read_plan(path).choices.size(), 1);
   const std::array<std::string, 3> edits[] = {
-      {R"("version": 1)", R"("version": 2)", "version is 2, and this release reads 1"},
+      {R"("version": 1)", R"("version": 3)", "version is 3, and this release reads up to 2"},
+      {R"("tokens": 8)", R"("first_tokens": 7, "tokens": 8)", "buckets[0].first_tokens needs version 2"},
+      {R"(1, "gpu": "H100", "buckets": [{)", R"(2, "gpu": "H100", "buckets": [{"first_tokens": 9, )",
+       "first_tokens must be a whole number from 1 to 8"},
       {R"("gpu": "H100", )", "", "gpu is missing"},
       {R"("tokens": 8)", R"("tokens": 6)", "buckets[0].tokens must be a power of two"},
       {R"("split": 1)", R"("split": "1")", "buckets[0].matrices[0].split must be a whole number"},
@@ -229,8 +280,25 @@ TEST_F(Plans, TuningReplacesOnlyItsOwnEntries) {
   write_file(path, "notes");
   EXPECT_THAT(failure_of([&] { tune_with(steady); }), HasSubstr("not a valid plan"));
   EXPECT_EQ(read_file(path), "notes");
-  const Step steps[] = {{3, {easy}}, {4, {easy}}};
-  EXPECT_THAT(failure_of([&] { tune(steps, gpu, steady, {path}); }), HasSubstr("from 3 to 4 tokens"));
+  const Step steps[] = {{3, {easy}}, {3, {easy}}};
+  EXPECT_THAT(failure_of([&] { tune(steps, gpu, steady, {path}); }), HasSubstr("3 tokens are given twice"));
+}
+
+TEST_F(Plans, TuningSharesOutTheCountsBetweenTwoPowersOfTwo) {
+  const auto winner = [&](std::int64_t tokens) { return candidate_choices(easy, tokens, gpu).at(tokens / 100 - 2); };
+  const auto timer = [&](const Plan& plan, std::int64_t tokens) {
+    return tokens != 350 && plan.find(easy, tokens, gpu) == winner(tokens) ? 0.5 : 1.0;
+  };
+  write_plan({gpu.name, {{PlanKey::of(easy, 1).between(200, 600), easy_choices[1]}}}, path);
+  const Step steps[] = {{400, {easy}}, {300, {easy}}, {350, {easy}}};
+  tune(steps, gpu, timer, {path});
+  const PlanKey key = PlanKey::of(easy, 1);
+  const Plan expected{gpu.name,
+                      {{key.between(200, 256), easy_choices[1]},
+                       {key.between(257, 300), winner(300)},
+                       {key.between(351, 512), winner(400)},
+                       {key.between(513, 600), easy_choices[1]}}};
+  EXPECT_TRUE(read_plan(path) == expected);
 }
 
 }  // namespace
