@@ -1,6 +1,8 @@
 """The packed KV cache in the real vLLM. Every generated token is judged by transformers, which has no cache here."""
 
+import itertools
 import logging
+import random
 
 import pytest
 import safetensors.torch
@@ -16,6 +18,7 @@ pytestmark = pytest.mark.usefixtures("private_vllm")
 
 PACKED = {"kv_cache": "palette"}
 CHUNKED = {"max_model_len": 256, "max_num_seqs": 6, "max_num_batched_tokens": 48, "block_size": 16}
+SAMPLING = {"logprobs": -1, "detokenize": False, "ignore_eos": True}
 RARE = range(VOCABULARY - 8, VOCABULARY)  # Tokens that `with_overflows` singles out.
 
 
@@ -50,7 +53,7 @@ def prompts_of(*lengths, shared=0, rare=False):
 
 
 def generate(llm, prompts, tokens=12):
-    sampling = vllm.SamplingParams(max_tokens=tokens, temperature=0, logprobs=-1, detokenize=False, ignore_eos=True)
+    sampling = vllm.SamplingParams(max_tokens=tokens, temperature=0, **SAMPLING)
     return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
 
 
@@ -58,8 +61,7 @@ def centred(logits):
     return logits - logits.mean(-1, keepdim=True)
 
 
-def logits_in(result):
-    steps = result.outputs[0].logprobs
+def logits_in(steps):
     return centred(torch.tensor([[step[token].logprob for token in range(VOCABULARY)] for step in steps]))
 
 
@@ -67,10 +69,10 @@ def assert_right(results, reference, tokens=12):
     """The steps' logits are those of a float32 model that is given the same tokens."""
     reference = reference.float()
     for result in results:
-        (output,) = result.outputs
-        assert len(output.token_ids) == tokens
-        expected = logits_of(reference, torch.tensor([[*result.prompt_token_ids, *output.token_ids]]))[0]
-        assert_near(logits_in(result), centred(expected[-tokens - 1 : -1]), tolerance=0.035)
+        for output in result.outputs:
+            assert len(output.token_ids) == tokens
+            expected = logits_of(reference, torch.tensor([[*result.prompt_token_ids, *output.token_ids]]))[0]
+            assert_near(logits_in(output.logprobs), centred(expected[-tokens - 1 : -1]), tolerance=0.035)
 
 
 def scheduler_of(llm):
@@ -96,10 +98,16 @@ def small_scratch(monkeypatch):
     monkeypatch.setattr("welter.vllm._cache._batch.SCRATCH_TOKENS", 0)
 
 
-@pytest.mark.parametrize("runner", ["default", pytest.param("older", marks=pytest.mark.gpu)])
-def test_chunks_prefixes_and_preemption_with_packed_weights(runner, tmp_path, small_scratch, monkeypatch):
-    if runner == "older":
+@pytest.fixture(params=["default", pytest.param("older", marks=pytest.mark.gpu)])
+def runner(request, monkeypatch):
+    """On a CPU, the older one is the default."""
+    if request.param == "older":
+        if "VLLM_USE_V2_MODEL_RUNNER" not in vllm.envs.environment_variables:
+            pytest.skip("this vLLM has only one runner")
         monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+
+
+def test_chunks_prefixes_and_preemption_with_packed_weights(runner, tmp_path, small_scratch):
     model = with_overflows(model_of())
     options = CHUNKED | graphed() | {"num_gpu_blocks_override": 24, "disable_log_stats": False}
     with engine(save_and_pack(model, tmp_path)[1], welter=PACKED | {"kv_pool": 1}, **options) as llm:
@@ -166,7 +174,7 @@ def test_a_layer_that_shares_anothers_keys_agrees_with_vllms_own_backend(tmp_pat
     folder, prompts, logits = saved(model_of(), tmp_path), prompts_of(1, 30, 49, 97), []
     for options in (None, PACKED):
         with engine(folder, welter=options, **CHUNKED | {"block_size": 32}) as llm:
-            logits.append(torch.cat([logits_in(result) for result in generate(llm, prompts, 1)]))
+            logits.append(torch.cat([logits_in(result.outputs[0].logprobs) for result in generate(llm, prompts, 1)]))
     assert_near(*logits)
 
 
@@ -181,9 +189,11 @@ def eagle_in(folder):
 
 
 @pytest.mark.parametrize("method", ["ngram", "eagle", "draft_model"])
-def test_speculation(method, tmp_path, small_scratch):
+def test_speculation(method, tmp_path, small_scratch, monkeypatch):
     """The draft model is the target itself, so its drafts are accepted if its own cache is right."""
     model = model_of()
+    if method == "ngram":  # It loads Numba, after which vLLM's CPU build starts no other engine in that process.
+        monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
     drafter = eagle_in(tmp_path / "eagle") if method == "eagle" else tmp_path
     source = {"prompt_lookup_min": 1, "prompt_lookup_max": 2} if method == "ngram" else {"model": str(drafter)}
     options = {"speculative_config": {"method": method, "num_speculative_tokens": 3} | source}
@@ -242,6 +252,29 @@ def test_a_pool_that_fills_while_requests_generate_changes_no_token(tmp_path, lo
     assert "3 requests are computed again" in log.text
 
 
+@pytest.mark.parametrize("step_tokens", [48, 256])
+def test_random_loads_on_a_small_pool_lose_no_log_probability(runner, step_tokens, tmp_path, log):
+    """With shared prefixes, several answers to a prompt, and pre-emption. Each request fits in the pool alone."""
+    model, draw = with_overflows(model_of()), random.Random(0)
+    options = CHUNKED | {"num_gpu_blocks_override": 40, "max_num_batched_tokens": step_tokens}
+    with engine(saved(model, tmp_path), welter=PACKED | {"kv_pool": 0.0625}, **options) as llm:
+        for shared in (0, 33, 0, 33):
+            prompts = prompts_of(*draw.sample(range(8, 60), 5), shared=shared, rare=True) + prompts_of(20, 70)
+            draw.shuffle(prompts)
+            scored = [draw.choice([None, -1]) for _ in prompts]
+            asked = [SAMPLING | {"max_tokens": 12, "n": draw.choice([1, 2]), "prompt_logprobs": it} for it in scored]
+            results = llm.generate(
+                [{"prompt_token_ids": prompt} for prompt in prompts],
+                [vllm.SamplingParams(**each) for each in asked],
+                use_tqdm=False,
+            )
+            assert_right(results, model)
+            for result in itertools.compress(results, scored):
+                expected = logits_of(model.float(), torch.tensor([result.prompt_token_ids]))[0, :-1]
+                assert_near(logits_in(result.prompt_logprobs[1:]), centred(expected), tolerance=0.035)
+    assert log.text.count("computed again") > 4
+
+
 @pytest.mark.parametrize("caches_prefixes", [False, True])
 def test_entries_come_back_before_the_pool_is_full(caches_prefixes, tmp_path, log):
     model = with_overflows(model_of())
@@ -262,6 +295,26 @@ def test_pages_and_pool_share_the_budget_and_hold_more_tokens(tmp_path):
         (pages,) = llm.apply_model(lambda model: model.model.layers[0].self_attn.attn.kv_cache)
     assert pages.untyped_storage().nbytes() + store.pools[128].nbytes <= budget
     assert len(pages) * 16 >= 1.3 * budget / (2 * 2 * 2 * 128 * 2)
+
+
+def test_a_cache_that_wakes_up_as_noise_is_not_trusted(tmp_path, log):
+    """A CPU's worker does not sleep, but its scheduler does all that a GPU's would."""
+    if torch.cuda.is_available():
+        pytest.skip("test_sleeping does this on a GPU")
+
+    def spoil(worker):
+        layers = worker.vllm_config.compilation_config.static_forward_context.values()
+        for array in [*worker.welter_store.pools.values(), *(layer.kv_cache for layer in layers)]:
+            array.random_()
+
+    model, prompts = with_overflows(model_of()), prompts_of(5, 100, rare=True)
+    with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED) as llm:
+        generate(llm, prompts)
+        llm.sleep(1)
+        llm.wake_up()
+        llm.collective_rpc(spoil)
+        assert_right(generate(llm, prompts), model)
+    assert "computed again" not in log.text
 
 
 @pytest.mark.gpu

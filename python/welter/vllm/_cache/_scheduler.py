@@ -66,6 +66,7 @@ class PackedScheduler(Scheduler):
             take = manager.take_pending_cow_copies
             manager.take_pending_cow_copies = functools.partial(self._note_copies, manager.kv_cache_group_id, take)
         self._most_requests = self._allowed_requests = self.max_num_active_reqs
+        self._restarted: set[str] = set()
         self._epoch, self._logged_at, self._logged = 0, 0.0, Report()
         self._begin_epoch()
 
@@ -79,6 +80,8 @@ class PackedScheduler(Scheduler):
         self.max_num_active_reqs = min(self._allowed_requests, max(len(self.running), 1) if is_crowded else 1 << 30)
         released = set(blocks.unwanted) if self.pool_report.used else set()
         step = super().schedule(*args, **kwargs)
+        if self._restarted:
+            step.finished_req_ids, self._restarted = step.finished_req_ids | self._restarted, set()
         if not step.total_num_scheduled_tokens:
             return step
         # Rewriting a page frees its entries, but another group's layers may write something else there.
@@ -120,6 +123,16 @@ class PackedScheduler(Scheduler):
         for request in self.requests.values():
             if request.num_stale_output_tokens:
                 request.drop_stale_output = True
+                self._restart_if_unanswered(request)
+
+    def _restart_if_unanswered(self, request: Any) -> None:
+        """vLLM's older runner gives a prompt's log-probabilities once, even in a step that is discarded. So the workers
+        are told that the request has ended, and then meet it as a new one."""
+        is_unanswered = request.sampling_params is not None and not request.num_output_tokens
+        has_older_runner = not getattr(self, "use_v2_model_runner", True)  # 0.36 has only the newer one.
+        if has_older_runner and is_unanswered and request.status == RequestStatus.PREEMPTED:
+            request.status = RequestStatus.WAITING
+            self._restarted.add(request.request_id)
 
     def _take_back_steps(self) -> list[Any]:
         """Returns the requests that fail."""
