@@ -11,7 +11,6 @@ import torch
 import welter
 import welter.torch as wt
 from support import (
-    assert_near,
     assert_same_bits,
     edit_config,
     flip_bit,
@@ -82,7 +81,7 @@ def test_compiled_graphs_from_the_cache_serve_other_weights(tmp_path, monkeypatc
     monkeypatch.setattr(current_platform, "check_and_update_config", keep_the_gpus_compiler)
     pieces_before = compilation_counter.num_piecewise_capturable_graphs_seen
     for outliers in (0, 0.015):
-        reference = small_model(num_hidden_layers=2)
+        reference = small_model("qwen3", num_hidden_layers=2)
         for weight in reference.parameters():
             weight.data[torch.rand(weight.shape) < outliers] *= 2**-20
         shutil.rmtree(tmp_path / "bundle", ignore_errors=True)
@@ -238,27 +237,6 @@ def test_reloaded_weights_answer_as_a_fresh_engine_does(architecture, tmp_path):
         assert_same_bits(centred_logits(llm), fresh)
 
 
-CHANGES = {
-    "row": lambda layer: layer.weight.data[3].copy_(torch.randint(1 << 14, (256,)).short().view(torch.bfloat16)),
-    "data": lambda layer: setattr(layer.weight, "data", torch.ones(256, 256, dtype=torch.bfloat16)),
-    "parameter": lambda layer: setattr(layer, "weight", torch.nn.Parameter(layer.weight.unpack() * 2, False)),
-}
-
-
-def test_no_change_to_a_weight_goes_unseen_by_graphs(llama):
-    from welter.vllm._graphs import Watch
-
-    with engine(llama[1]) as llm:
-        (layer,) = llm.apply_model(lambda model: model.model.layers[0].mlp.down_proj)
-        watch, x = Watch(), torch.eye(256, dtype=torch.bfloat16, device=layer.weight.device)
-        assert not watch.has_moved(ranks_share_graphs=False)
-        for change in CHANGES.values():
-            with torch.device(x.device):
-                change(layer)
-            assert watch.has_moved(ranks_share_graphs=False)
-            assert_near(layer.quant_method.apply(layer, x), layer.weight.detach().contiguous().t())
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(("level", "architecture"), [(1, "llama"), (2, "qwen3_moe")])
 def test_graphs_follow_reloads_between_sleeps(level, architecture, tmp_path, monkeypatch):
@@ -381,6 +359,8 @@ QUANTISERS = {
 
 @pytest.mark.parametrize("method", QUANTISERS)
 def test_a_quantised_bundle_gives_the_same_logits_as_its_original(method, tmp_path):
+    if method == "fp8" and not (torch.cuda.is_available() or torch.cpu._is_amx_tile_supported()):
+        pytest.skip("vLLM's FP8 needs a GPU, or a CPU with AMX")
     folder = tmp_path / "model"
     small_model(hidden_size=256, intermediate_size=512, num_attention_heads=2, num_key_value_heads=2).save_pretrained(
         folder

@@ -63,10 +63,14 @@ class Storage:
 
     def hold(self, packed: Tensor, info: _core.MatrixInfo, **changes: Any) -> None:
         """Has every view use these bytes from now on, with these changes to the packing."""
+        self.note_change()
         self._handle, self.packing = packed, self.packing._replace(**changes)
         matrix = Matrix(packed.data_ptr(), info, self.device, self.packing.mode, self.packing.transposed)
         self._handle, self.matrix = _ops.handle_of(packed, matrix), matrix
         self._edits = self._latest_move = None
+
+    def note_change(self) -> None:
+        """Called when the values are written, or a tensor leaves them for others. A server overrides it."""
 
     @property
     def handle(self) -> Tensor:
@@ -122,6 +126,7 @@ class Storage:
 
     def write_rows(self, rows: Tensor, values: Tensor) -> None:
         """`rows` are distinct and ascending."""
+        self.note_change()
         if self._edits is not None:
             kept = ~torch.isin(self._edits[0], rows)
             rows, order = torch.cat([self._edits[0][kept], rows]).sort()

@@ -48,6 +48,11 @@ class PackedTensor(Tensor):
     def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
         pass
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("_storage", "__class__") and "_storage" in self.__dict__:  # `swap_tensors` sets the class first.
+            self._storage.note_change()
+        super().__setattr__(name, value)
+
     def unpack(self) -> Tensor:
         """The values as an ordinary contiguous tensor."""
         values = self._values()

@@ -14,7 +14,7 @@ from vllm.platforms import current_platform
 from welter import _core
 from welter.torch._matrix import Matrix
 from welter.vllm._options import logger
-from welter.vllm._weights import LayerWeight
+from welter.vllm._weights import LayerWeight, ServedStorage
 
 
 class Watch:
@@ -22,11 +22,21 @@ class Watch:
 
     def __init__(self) -> None:
         self._weights = list(LayerWeight.live)
+        self._note_places()
+
+    def _note_places(self) -> None:
         self._places = [weight.place() for weight in self._weights]
+        pairs = zip(self._weights, self._places, strict=True)
+        self._uncounted = [(weight, place) for weight, place in pairs if not weight.count_changes()]
+        self._changes = ServedStorage.changes
 
     def has_moved(self, ranks_share_graphs: bool) -> bool:
         """Whether this rank, or one that captures together with it, has graphs that no longer fit."""
-        before, self._places = self._places, [weight.place() for weight in self._weights]
+        # A step often waits for the host, and a look at each weight takes microseconds once it has left the cache.
+        if self._changes == ServedStorage.changes and all(weight.place() == at for weight, at in self._uncounted):
+            return False
+        before = self._places
+        self._note_places()
         if before == self._places:
             return False
         # vLLM writes weights on all ranks at once, so the others are here too.

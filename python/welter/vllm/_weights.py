@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -22,8 +22,13 @@ _SPARE = 1 / 256
 class ServedStorage(Storage):
     """Takes new values at its old address if they fit, so that CUDA graphs stay valid."""
 
+    changes: ClassVar[int] = 0  # Goes up whenever one may have moved, or left its layer.
     _slab: "weakref.WeakSet[ServedStorage]"
     _sleeps = False
+
+    @staticmethod
+    def note_change() -> None:
+        ServedStorage.changes += 1
 
     @staticmethod
     def gather(storages: Sequence["ServedStorage"], sleeps: bool, spare: float = 0) -> None:
@@ -50,6 +55,23 @@ class ServedStorage(Storage):
         with pool():  # vLLM frees what is unused in its older pools, such as the old slab, only as it opens another.
             pass
         torch.cuda.empty_cache()
+
+
+def _noting(change: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        ServedStorage.note_change()
+        return change(*args, **kwargs)
+
+    return run
+
+
+class _NotedParameters(dict[str, Any]):
+    """A module's `_parameters`, which libraries also write to directly. No graph goes stale until one is put in."""
+
+    __setitem__ = _noting(dict.__setitem__)
+    __ior__ = _noting(dict.__ior__)
+    setdefault = _noting(dict.setdefault)
+    update = _noting(dict.update)
 
 
 def _weights_pool() -> Any:
@@ -105,6 +127,15 @@ class LayerWeight:
         if isinstance(parameter, PackedTensor):
             return parameter._storage.matrix
         return None if parameter is None else parameter.data_ptr()
+
+    def count_changes(self) -> bool:
+        """Has `ServedStorage.changes` go up whenever `place` changes. False if it cannot: BF16 moves without a word."""
+        layer, parameter = self._layer(), self.parameter
+        if layer is None or not isinstance(getattr(parameter, "_storage", None), ServedStorage):
+            return False
+        if not isinstance(layer._parameters, _NotedParameters):
+            layer._parameters = _NotedParameters(layer._parameters)
+        return True
 
     def _matrix(self, paired: bool) -> Matrix | None:
         parameter = self.parameter

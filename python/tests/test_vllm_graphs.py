@@ -1,0 +1,113 @@
+"""The check before each step, that no weight has left the place where a CUDA graph reads it."""
+
+import gc
+import itertools
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from support import assert_near
+from welter.torch import _ops
+from welter.torch._linear import pack_weight
+
+pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
+from welter.vllm._graphs import Watch
+from welter.vllm._weights import LayerWeight, as_parameter
+
+WIDTH = 256
+
+
+@pytest.fixture(autouse=True)
+def one_rank(monkeypatch):
+    monkeypatch.setattr("welter.vllm._graphs.get_tp_group", lambda: SimpleNamespace(world_size=1))
+
+
+def values():
+    return torch.randn(WIDTH, WIDTH).bfloat16()
+
+
+def parameter():
+    return nn.Parameter(values(), requires_grad=False)
+
+
+def served_layer():
+    layer = nn.Linear(WIDTH, WIDTH, bias=False, dtype=torch.bfloat16)
+    LayerWeight.install(layer, "weight", as_parameter(pack_weight(layer.weight.data, "palette"), layer.weight))
+    return layer
+
+
+def offload_and_restore(layer):
+    layer.weight.data = values()[:0]
+    layer.weight.data = values()
+
+
+def replace_in_two_steps(layer):
+    del layer.weight
+    layer.register_parameter("weight", parameter())
+
+
+def write_a_row_that_packs_badly(layer):
+    layer.weight.data[3].copy_(torch.randint(1 << 14, (WIDTH,)).short().view(torch.bfloat16))
+
+
+MOVES = {
+    "data": lambda layer: setattr(layer.weight, "data", values()),
+    "attribute": lambda layer: setattr(layer, "weight", parameter()),
+    "delete and register": replace_in_two_steps,
+    "dictionary": lambda layer: layer._parameters.__setitem__("weight", parameter()),
+    "update": lambda layer: layer._parameters.update(weight=parameter()),
+    "swap": lambda layer: torch.utils.swap_tensors(layer.weight, parameter()),
+    "offload": offload_and_restore,
+    "cast": lambda layer: layer.float().bfloat16(),
+    "assign": lambda layer: layer.load_state_dict({"weight": values()}, assign=True),
+}
+MOVES_WHILE_PACKED = MOVES | {
+    "row": write_a_row_that_packs_badly,
+    "packed data": lambda layer: setattr(layer.weight, "data", pack_weight(values(), "palette")),
+}
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(MOVES_WHILE_PACKED, MOVES)))
+def test_no_move_goes_unseen_whatever_came_before(first, second):
+    layer, x = served_layer(), torch.eye(WIDTH, dtype=torch.bfloat16)
+    watch, kept = Watch(), []
+    for move in (MOVES_WHILE_PACKED[first], MOVES[second]):
+        assert not watch.has_moved(ranks_share_graphs=False)
+        kept.append(layer.weight.data)  # So that nothing is told by its end, and no address comes again.
+        move(layer)
+        assert watch.has_moved(ranks_share_graphs=False)
+        assert_near(_ops.linear(x, layer.weight_handle, None, WIDTH, False), layer.weight.detach().contiguous().t())
+
+
+def test_a_step_looks_at_no_packed_weight(monkeypatch):
+    layers = [served_layer() for _ in range(3)]
+    gc.collect()
+    watch, looks = Watch(), []
+    monkeypatch.setattr(
+        LayerWeight, "place", lambda weight, place=LayerWeight.place: looks.append(weight) or place(weight)
+    )
+    _ops.linear(values(), layers[0].weight_handle, None, WIDTH, False)
+    assert not watch.has_moved(ranks_share_graphs=False)
+    assert not {weight._layer() for weight in looks} & set(layers)
+
+
+def test_watching_keeps_no_weight_alive():
+    layer = served_layer()
+    watch, storage = Watch(), weakref.ref(layer.weight._storage)
+    del layer
+    gc.collect()
+    assert storage() is None and not watch.has_moved(ranks_share_graphs=False)
+
+
+def test_a_watched_layer_still_compiles():
+    layer, x = served_layer(), values()
+    layer.bias = nn.Parameter(values()[0], requires_grad=False)
+    Watch()
+
+    def forward(x):
+        return _ops.linear(x, layer.weight_handle, layer.bias, WIDTH, False)
+
+    assert torch.equal(torch.compile(forward, backend="aot_eager", fullgraph=True)(x), forward(x))
