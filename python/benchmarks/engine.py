@@ -28,6 +28,7 @@ class Gauges:
     model_runner: Any
 
     def weight_bytes(self) -> int:
+        """On a CPU this misses the BF16 matrices, which vLLM hands to oneDNN."""
         from welter.torch import weight_bytes
 
         return weight_bytes(self.model_runner.get_model())

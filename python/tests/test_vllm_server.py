@@ -186,11 +186,26 @@ def test_after_sleep_and_other_weights_the_answers_are_a_fresh_servers(
     assert (distance(answers, fresh), captures) == (0, 0) and answers == fresh
 
 
+def benchmark_rows(script, folder, *options):
+    command = [sys.executable, Path(__file__).parents[1] / "benchmarks" / script, "--shape=tiny", "--requests=2"]
+    command += ["--kv-cache-memory-bytes=268435456", "--gpu-memory-utilization=0.1", "--enforce-eager"]
+    command += ["--max-model-len=8192"]  # Whole blocks of any size, or vLLM would log fewer tokens than it holds.
+    subprocess.run([*command, *options, "--output", folder / "rows.json"], env=server_environment(folder), check=True)
+    return json.loads((folder / "rows.json").read_text())["rows"]
+
+
 def test_the_serving_benchmark_gets_long_prompts_answered(tmp_path):
     """In a new process, where no BF16 product has run before."""
-    script = Path(__file__).parents[1] / "benchmarks/serving.py"
-    command = [sys.executable, script, "--shape=tiny", "--contenders=palette", "--concurrency=2", "--requests=2"]
-    command += ["--kv-cache-memory-bytes=268435456", "--gpu-memory-utilization=0.1", "--enforce-eager"]
-    output = subprocess.run(command, env=server_environment(tmp_path), check=True, stdout=subprocess.PIPE).stdout
-    row = json.loads(output.splitlines()[-1])
+    (row,) = benchmark_rows("serving.py", tmp_path, "--contenders=palette", "--concurrency=2")
     assert row["tokens_per_second"] > 0 and row["cache_tokens"] == 262144
+
+
+def test_the_engine_benchmark_gives_each_contender_every_figure_that_it_can_hold(tmp_path):
+    options = ["--contenders", "palette+kv", "bf16", "--steps", "2x16", "512x8000", "--prompts", "40"]
+    rows = {(row["model"], row["figure"]): row for row in benchmark_rows("engine.py", tmp_path, *options)}
+    figures = ["memory", "step 2x16", "prompt 40", "full load"]
+    assert list(rows) == list(itertools.product(["bf16", "palette+kv"], figures))
+    dense, packed = rows["bf16", "memory"], rows["palette+kv", "memory"]
+    assert dense["cache_tokens"] * dense["bf16_token_bytes"] == 268435456
+    assert packed["cache_tokens"] > 1.25 * dense["cache_tokens"]
+    assert packed["weight_bytes"] == pytest.approx(0.76 * 2 * 1_705_216, rel=0.02)
