@@ -12,9 +12,9 @@ namespace {
 
 constexpr std::size_t kGridSampleValues = 1 << 11;
 constexpr std::size_t kClassSampleValues = 1 << 13;
-/// The step is chosen so that a value moves by between this many cells and twice as many, on average. A finer grid
-/// would need more symbols than one level has; a coarser one leaves more bits uncoded.
-constexpr std::uint64_t kLeastMeanMove = 2;
+/// The step is chosen so that a value moves by between this many half cells and twice as many, on average. A finer
+/// grid would need more symbols than one level has; a coarser one leaves more bits uncoded.
+constexpr std::uint64_t kLeastMeanMove = 5;
 constexpr std::size_t kClasses = 4;
 
 /// About 8 log2(number), for a number that is not 0.
@@ -48,7 +48,7 @@ std::uint32_t choose_floor(const Grid& grid, std::span<const T> values, std::spa
   std::uint64_t sum = 0;
   for (const std::uint64_t move : moves) sum += std::min(move, most);
   if (sum == 0) return 0;
-  const int octaves = (eighths_of_octave(sum) - eighths_of_octave(kLeastMeanMove * moves.size())) >> 3;
+  const int octaves = (eighths_of_octave(2 * sum) - eighths_of_octave(kLeastMeanMove * moves.size())) >> 3;
   const int exponent_bits = static_cast<int>(8 * sizeof(T) - 1 - grid.zero_bits - grid.mantissa_bits);
   return std::clamp(exponent + octaves, 0, (1 << exponent_bits) - 1);
 }
@@ -100,8 +100,8 @@ std::vector<std::uint8_t> scales_of(std::span<const std::uint64_t> means, std::u
     scales.push_back(scale + kScales / 2);
     squares += scale * scale;
   }
-  // A table for the wrong scale costs a value about the square of the error over 100, in bits. A scale takes 4.
-  if (squares * line_values <= 400 * scales.size()) scales.clear();
+  // A table for the wrong scale costs a value about the square of the error over 200, in bits. A scale takes 4.
+  if (squares * line_values <= 800 * scales.size()) scales.clear();
   return scales;
 }
 
