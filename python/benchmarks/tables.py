@@ -114,6 +114,24 @@ class Tables:
         )
         return [["Concurrent requests", *(str(level or "No limit") for level in controls)], *lines]
 
+    def engine(self, *names: str) -> Table:
+        """Speed-ups over the BF16 in the same file, and how many times as many tokens the cache holds."""
+        columns: dict[str, dict[str, str]] = {}
+        for rows in map(self._rows, names or ["engine"]):
+            controls = {row["figure"]: row for row in matching(rows, model="bf16")}
+            for row in rows:
+                if row["model"] != "bf16" and (control := controls.get(row["figure"])):
+                    is_timed = "milliseconds" in row
+                    gain = (
+                        control["milliseconds"] / row["milliseconds"]
+                        if is_timed
+                        else row["cache_tokens"] / control["cache_tokens"]
+                    )
+                    title = row["figure"].capitalize() if is_timed else "Cache tokens"
+                    columns.setdefault("{shape}, `{model}`".format_map(row), {})[title] = f"{gain:.2f}"
+        titles = dict.fromkeys(title for column in columns.values() for title in column)
+        return [["", *columns], *([title, *(column.get(title, "") for column in columns.values())] for title in titles)]
+
     def headline(self, name: str = "model") -> Table:
         steps = self._steps(name)
         shown = [title for title in ("Batch 1", "Batch 64", "2,048-token prompt") if title in steps]
@@ -293,6 +311,19 @@ class Tables:
             for row in self._rows(name)
         )
         return [["Requests x length", "Query tokens", "FA3 / Welter, µs", "Speed-up", "Error, over FA3's"], *lines]
+
+    def kv_cache_real(self, name: str = "kv-cache-real") -> Table:
+        lines = (
+            [
+                row["model"].split("/")[-1],
+                "{sequences} x {length:,}".format_map(row),
+                f"{row['bits']:.2f}",
+                "{entries:,} of {sheets:,}".format_map(row),
+                f"{row['palette_error'] / row['control_error']:.2f}",
+            ]
+            for row in self._rows(name)
+        )
+        return [["Model", "Requests x length", "Bits", "Sheets that overflow", "Error, over PyTorch's"], *lines]
 
     def peers(self, name: str = "peers") -> Table:
         rows = self._rows(name)

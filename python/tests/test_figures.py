@@ -72,6 +72,21 @@ def test_a_longer_wait_for_the_first_token_is_shown_as_a_loss(manual):
     assert all(cell in (manual / "README.md").read_text() for cell in ("No limit", "1,250 (1.25x)", "1,250.0 (0.80x)"))
 
 
+def test_an_engine_is_compared_only_with_the_bf16_of_its_own_run(manual):
+    for name, bf16_ms in [("a", 3), ("b", 1)]:
+        rows = [
+            {"shape": name, "model": model} | figure
+            for model, tokens, milliseconds in [("bf16", 100, bf16_ms), ("palette", 110, 2)]
+            for figure in [{"figure": "memory", "cache_tokens": tokens}, {"figure": name, "milliseconds": milliseconds}]
+        ]
+        rows.append({"shape": name, "model": "palette", "figure": "too large for BF16", "milliseconds": 1})
+        (manual / f"docs/results/{name}.json").write_text(json.dumps({"rows": rows}))
+    (manual / "README.md").write_text("<!--engine a b--><!--/-->")
+    assert figures("--root", manual).returncode == 0
+    table = (manual / "README.md").read_text().splitlines()[3:-1]
+    assert table == ["| Cache tokens | 1.10 | 1.10 |", "| A | 1.50 |  |", "| B |  | 0.50 |"]
+
+
 @pytest.mark.parametrize(
     "text",
     [
