@@ -11,6 +11,7 @@ import torch
 import welter
 import welter.torch as wt
 from support import (
+    assert_near,
     assert_same_bits,
     edit_config,
     flip_bit,
@@ -235,6 +236,27 @@ def test_reloaded_weights_answer_as_a_fresh_engine_does(architecture, tmp_path):
             assert watch.has_moved(ranks_share_graphs=False) == moves
             assert_same_logits(llm, load(reference))
         assert_same_bits(centred_logits(llm), fresh)
+
+
+CHANGES = {
+    "row": lambda layer: layer.weight.data[3].copy_(torch.randint(1 << 14, (256,)).short().view(torch.bfloat16)),
+    "data": lambda layer: setattr(layer.weight, "data", torch.ones(256, 256, dtype=torch.bfloat16)),
+    "parameter": lambda layer: setattr(layer, "weight", torch.nn.Parameter(layer.weight.unpack() * 2, False)),
+}
+
+
+def test_no_change_to_a_weight_goes_unseen_by_graphs(llama):
+    from welter.vllm._graphs import Watch
+
+    with engine(llama[1]) as llm:
+        (layer,) = llm.apply_model(lambda model: model.model.layers[0].mlp.down_proj)
+        watch, x = Watch(), torch.eye(256, dtype=torch.bfloat16, device=layer.weight.device)
+        assert not watch.has_moved(ranks_share_graphs=False)
+        for change in CHANGES.values():
+            with torch.device(x.device):
+                change(layer)
+            assert watch.has_moved(ranks_share_graphs=False)
+            assert_near(layer.quant_method.apply(layer, x), layer.weight.detach().contiguous().t())
 
 
 @pytest.mark.gpu

@@ -65,10 +65,11 @@ def logits_in(steps):
     return centred(torch.tensor([[step[token].logprob for token in range(VOCABULARY)] for step in steps]))
 
 
-def assert_right(results, reference, tokens=12):
+def assert_right(results, reference, tokens=12, answers=1):
     """The steps' logits are those of a float32 model that is given the same tokens."""
     reference = reference.float()
     for result in results:
+        assert len(result.outputs) == answers
         for output in result.outputs:
             assert len(output.token_ids) == tokens
             expected = logits_of(reference, torch.tensor([[*result.prompt_token_ids, *output.token_ids]]))[0]
@@ -268,7 +269,8 @@ def test_random_loads_on_a_small_pool_lose_no_log_probability(runner, step_token
                 [vllm.SamplingParams(**each) for each in asked],
                 use_tqdm=False,
             )
-            assert_right(results, model)
+            for result, each in zip(results, asked, strict=True):
+                assert_right([result], model, answers=each["n"])
             for result in itertools.compress(results, scored):
                 expected = logits_of(model.float(), torch.tensor([result.prompt_token_ids]))[0, :-1]
                 assert_near(logits_in(result.prompt_logprobs[1:]), centred(expected), tolerance=0.035)
