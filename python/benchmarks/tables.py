@@ -120,15 +120,13 @@ class Tables:
         for rows in map(self._rows, names or ["engine"]):
             controls = {row["figure"]: row for row in matching(rows, model="bf16")}
             for row in rows:
-                if row["model"] != "bf16" and (control := controls.get(row["figure"])):
-                    is_timed = "milliseconds" in row
-                    gain = (
-                        control["milliseconds"] / row["milliseconds"]
-                        if is_timed
-                        else row["cache_tokens"] / control["cache_tokens"]
-                    )
-                    title = row["figure"].capitalize() if is_timed else "Cache tokens"
-                    columns.setdefault("{shape}, `{model}`".format_map(row), {})[title] = f"{gain:.2f}"
+                if row["model"] == "bf16" or not (control := controls.get(row["figure"])):
+                    continue
+                if "milliseconds" in row:
+                    title, gain = row["figure"].capitalize(), control["milliseconds"] / row["milliseconds"]
+                else:
+                    title, gain = "Cache tokens", row["cache_tokens"] / control["cache_tokens"]
+                columns.setdefault("{shape}, `{model}`".format_map(row), {})[title] = f"{gain:.2f}"
         titles = dict.fromkeys(title for column in columns.values() for title in column)
         return [["", *columns], *([title, *(column.get(title, "") for column in columns.values())] for title in titles)]
 
@@ -323,7 +321,7 @@ class Tables:
             ]
             for row in self._rows(name)
         )
-        return [["Model", "Requests x length", "Bits", "Sheets that overflow", "Error, over PyTorch's"], *lines]
+        return [["Model", "Requests x length", "Bits", "Sheets that overflow", "Error, over the control's"], *lines]
 
     def peers(self, name: str = "peers") -> Table:
         rows = self._rows(name)
