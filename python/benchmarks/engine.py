@@ -175,7 +175,7 @@ def main() -> None:
     with contenders.prepared(arguments) as (_, options):
         for name, own in options.items():
             rows += contenders.apart(measure, name, [*own, *extra_options], arguments)
-    save(rows, arguments.output)
+            save(rows, arguments.output)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import os
 import re
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,11 @@ LOGGED = {
     "cache_tokens": r"KV cache size: ([\d,]+) tokens",
     "weights_gib": r"Model loading took ([\d.]+) GiB",
     "load_seconds": r"Loading weights took ([\d.]+) seconds",
+}
+FIGURES = {
+    "tokens_per_second": "output_throughput",
+    "first_token_ms": "median_ttft_ms",
+    "between_tokens_ms": "median_itl_ms",
 }
 START_SECONDS = 1800
 
@@ -85,24 +91,19 @@ def bench(port: int, tokenizer: Path, concurrency: int | None, requests: int, se
 
 
 def measure(name: str, options: list[str], model: Path, log: Path, arguments: argparse.Namespace) -> Iterator[Row]:
-    began = time.perf_counter()
     with server(options, log) as port:
-        start: Row = {"start_seconds": round(time.perf_counter() - began, 1)}
+        start: Row = {}
         for key, pattern in LOGGED.items():
             if found := re.search(pattern, log.read_text()):
                 start[key] = json.loads(found[1].replace(",", ""))
         bench(port, model, None, min(32, arguments.requests), seed=1)  # First requests compile kernels.
         for concurrency in (level or None for level in arguments.concurrency):
             requests = min(arguments.requests, 3 * concurrency) if concurrency else arguments.requests
-            result = bench(port, model, concurrency, requests, seed=0)
-            yield {
-                "model": name,
-                "concurrency": concurrency,
-                "requests": requests,
-                "tokens_per_second": round(result["output_throughput"], 1),
-                "first_token_ms": round(result["median_ttft_ms"], 2),
-                "between_tokens_ms": round(result["median_itl_ms"], 3),
-            } | start
+            rounds = [bench(port, model, concurrency, requests, seed=0) for _ in range(arguments.rounds)]
+            samples = {key: [result[source] for result in rounds] for key, source in FIGURES.items()}
+            row: Row = {"model": name, "concurrency": concurrency, "requests": requests}
+            row |= {key: round(statistics.median(values), 3) for key, values in samples.items()}
+            yield row | {"range": [round(pick(samples["tokens_per_second"]), 3) for pick in (min, max)]} | start
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
@@ -111,6 +112,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add = parser.add_argument
     add("--concurrency", nargs="+", type=int, default=[1, 8, 32, 128, 0], help="0 is no limit")
     add("--requests", type=int, default=600, help="with no limit; otherwise three for each that may be under way")
+    add("--rounds", type=int, default=2, help="of each load; a row has their medians, and the range of throughput")
     return parser.parse_known_args()
 
 
@@ -132,7 +134,7 @@ def main() -> int:
             except RuntimeError as error:
                 print(log.read_text(), file=sys.stderr)
                 report(rows, {"model": name, "error": str(error)})
-    save(rows, arguments.output)
+            save(rows, arguments.output)
     return int(any("error" in row for row in rows))
 
 
