@@ -323,6 +323,7 @@ def test_a_cache_that_wakes_up_as_noise_is_not_trusted(tmp_path, log):
 def test_sleeping(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # Sleep mode serves one engine in a process.
     model, options = with_overflows(model_of()), CHUNKED | graphed() | {"enable_sleep_mode": True}
+    options["kv_cache_memory_bytes"] = 4 << 30  # vLLM refuses to sleep if other processes take more than it frees.
     with engine(saved(model, tmp_path), welter=PACKED, **options) as llm:
         for _ in range(2):
             assert_right(generate(llm, prompts_of(5, 100, rare=True)), model)

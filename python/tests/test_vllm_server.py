@@ -95,7 +95,7 @@ def servers(private_vllm, real_model, real_bundle, tmp_path_factory):
     if torch.cuda.is_available():
         # Inductor may take a bias out of BF16's product, and then rounds otherwise than `F.linear`.
         uncompiled = ["--compilation-config", json.dumps({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"})]
-        commands["usual"] += ["--enable-sleep-mode", "--kv-cache-memory-bytes=1G", "--max-cudagraph-capture-size=8"]
+        commands["usual"] += ["--enable-sleep-mode", "--kv-cache-memory-bytes=4G", "--max-cudagraph-capture-size=8"]
         commands["bf16"] = [real_model, *uncompiled]
         commands["palette"] = [real_bundle, *uncompiled]
         commands["exact"] = [real_bundle, *uncompiled, "--additional-config", '{"welter": {"exact": true}}']
@@ -131,12 +131,16 @@ def assert_as_near_to_float32_as_bf16_is(answers, folder):
 
 
 @pytest.mark.gpu
-def test_log_probabilities_move_about_as_far_as_bf16s_own_between_batch_sizes(servers):
+def test_log_probabilities_are_as_near_to_float32s_as_bf16s_are(servers, real_model):
+    """BF16's spread between batch sizes is no yardstick: on small matrices cuBLAS never splits a sum, and it is 0."""
     bf16, packed = ([servers[name].answers(batch=batch) for batch in BATCHES] for name in ("bf16", "palette"))
     spreads = [distance(*pair) for pair in itertools.combinations(bf16, 2)]
     distances = list(map(distance, packed, bf16))
     print(f"\nAt batches of {BATCHES}, BF16 differs from itself by {spreads}, and palette from it by {distances}")
-    assert max(distances) <= 1.25 * max(spreads)
+    truth = load(real_model, dtype=torch.float32)
+    theirs, ours = (distance(each[0], answers_of(truth, each[0])) for each in (bf16, packed))
+    print(f"From float32, BF16 differs by {theirs}, and palette by {ours}")
+    assert ours <= 1.1 * theirs
 
 
 @pytest.mark.gpu
