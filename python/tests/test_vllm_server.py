@@ -18,7 +18,7 @@ import torch
 from transformers import AutoTokenizer
 
 from support import logits_of, save_and_pack
-from vllm_support import SMALL_ENGINE, load, with_outliers
+from vllm_support import SMALL_ENGINE, load
 
 pytestmark = pytest.mark.usefixtures("private_vllm")
 
@@ -127,7 +127,9 @@ def answers_of(model, answers):
 
 def assert_as_near_to_float32_as_bf16_is(answers, folder):
     truth = list(answers_of(load(folder, dtype=torch.float32), answers))
-    assert distance(answers, truth) < 1.5 * distance(answers_of(load(folder), answers), truth)
+    ours, theirs = distance(answers, truth), distance(answers_of(load(folder), answers), truth)
+    print(f"\nFrom float32, transformers' BF16 differs by {theirs}, and the server by {ours}")
+    assert ours < 1.5 * theirs
 
 
 @pytest.mark.gpu
@@ -159,6 +161,14 @@ def test_a_server_completes_and_chats(servers, real_model):
     assert reply["message"]["content"] == completion["text"] != ""
 
 
+def trained_on(model, outlier_share):
+    """Other weights that pack larger. Outliers among the large ones would break a model, and magnify its rounding."""
+    for weight in (each.data for each in model.parameters() if each.ndim == 2):
+        weight *= 1 + 0.1 * torch.randn_like(weight)
+        weight[weight.abs() < outlier_share * weight.abs().mean()] *= 2**-20
+    return model
+
+
 @pytest.mark.parametrize("level", [0, *(pytest.param(level, marks=pytest.mark.gpu) for level in (1, 2))])
 def test_after_sleep_and_other_weights_the_answers_are_a_fresh_servers(
     level, servers, real_model, real_bundle, tmp_path
@@ -168,7 +178,7 @@ def test_after_sleep_and_other_weights_the_answers_are_a_fresh_servers(
     vLLM refuses to sleep if another process takes more of the GPU's memory in that moment than it frees.
     """
     server, prompts = servers["usual"], PROMPTS[::8]
-    other_model, other_bundle = save_and_pack(with_outliers(load(real_model), 0.01 * (1 + level)), tmp_path)
+    other_model, other_bundle = save_and_pack(trained_on(load(real_model), 0.02 * (1 + level)), tmp_path)
     fresh = server.answers(prompts)
 
     def captures_for(bundle):
@@ -185,7 +195,7 @@ def test_after_sleep_and_other_weights_the_answers_are_a_fresh_servers(
         assert server.answers(prompts) == fresh
     answers, captures = captures_for(other_bundle)
     assert answers != fresh and captures == torch.cuda.is_available()
-    assert_as_near_to_float32_as_bf16_is(answers, other_model)
+    assert_as_near_to_float32_as_bf16_is(server.answers(PROMPTS[::2], batch=4), other_model)
     answers, captures = captures_for(real_bundle)
     assert (distance(answers, fresh), captures) == (0, 0) and answers == fresh
 
