@@ -1,13 +1,16 @@
 """The manual's tables, each made from files in docs/results/. A table's first row is its heading."""
 
+import itertools
 import json
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+Item = TypeVar("Item")
 Row = dict[str, Any]
 Table = list[list[str]]
 
@@ -15,9 +18,14 @@ LAYOUTS = ("palette", "huffman")
 BANDS = {"1 to 64": (1, 64), "65 to 128": (65, 128), "129 to 256": (129, 256), "257 and more": (257, 1 << 16)}
 # Below this many weights, the fixed costs of a launch show in its time.
 SMALL_WEIGHTS = 1 << 25
+SERVING_FIGURES = {
+    "tokens_per_second": "Tokens a second",
+    "first_token_ms": "First token, ms",
+    "between_tokens_ms": "Between tokens, ms",
+}
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> dict[Any, list[Row]]:
+def grouped(rows: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any, list[Item]]:
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
@@ -32,6 +40,11 @@ def span(values: Iterable[float]) -> str:
     """The least and the greatest, or one figure where they print alike."""
     ordered = sorted(values)
     return "–".join(dict.fromkeys(f"{value:.2f}" for value in ordered[:1] + ordered[-1:]))
+
+
+def numbers_backwards(text: str) -> list[int]:
+    """Orders steps by their context, and then by their batch."""
+    return [int(number) for number in reversed(re.findall(r"\d+", text))]
 
 
 def shape_of(row: Row) -> str:
@@ -93,32 +106,32 @@ class Tables:
             steps[title] = models | {"BF16": min(baselines, key=lambda row: row["milliseconds"])}
         return steps
 
-    def serving(self, name: str = "serving", figure: str = "tokens_per_second") -> Table:
-        """One figure at each number of concurrent requests, and in brackets how many times better than BF16's it is."""
+    def serving(self, name: str = "serving") -> Table:
+        """Each figure at each number of concurrent requests, and in brackets how many times better than BF16's."""
         rows = self._rows(name)
-        controls = {row["concurrency"]: row[figure] for row in matching(rows, model="bf16")}
+        controls = {row["concurrency"]: row for row in matching(rows, model="bf16")}
 
-        def cell(row: Row) -> str:
-            value, control = row[figure], controls[row["concurrency"]]
-            text, gain = (
-                (f"{value:,.1f}", control / value) if figure.endswith("_ms") else (f"{value:,.0f}", value / control)
-            )
+        def cell(row: Row, figure: str) -> str:
+            value, control = row[figure], controls[row["concurrency"]][figure]
+            text = f"{value:,.0f}" if figure != "between_tokens_ms" else f"{value:.1f}"
+            gain = control / value if figure.endswith("_ms") else value / control
             return text if row["model"] == "bf16" else f"{text} ({gain:.2f}x)"
 
         lines = (
             [
-                "BF16" if model == "bf16" else f"`{model}`",
-                *("".join(map(cell, matching(own, concurrency=level))) for level in controls),
+                f"{title}: BF16" if model == "bf16" else f"`{model}`",
+                *("".join(cell(row, figure) for row in matching(own, concurrency=level)) for level in controls),
             ]
+            for figure, title in SERVING_FIGURES.items()
             for model, own in grouped(rows, lambda row: row["model"]).items()
         )
-        return [["Concurrent requests", *(str(level or "No limit") for level in controls)], *lines]
+        return [["Concurrent requests", *(str(level or "Unlimited") for level in controls)], *lines]
 
     def engine(self, *names: str) -> Table:
         """Speed-ups over the BF16 in the same file, and how many times as many tokens the cache holds."""
         columns: dict[str, dict[str, str]] = {}
         for rows in map(self._rows, names or ["engine"]):
-            controls = {row["figure"]: row for row in matching(rows, model="bf16")}
+            controls = {row["figure"]: row for row in matching(rows, model="bf16") if "busy" not in row["figure"]}
             for row in rows:
                 if row["model"] == "bf16" or not (control := controls.get(row["figure"])):
                     continue
@@ -127,26 +140,9 @@ class Tables:
                 else:
                     title, gain = "Cache tokens", row["cache_tokens"] / control["cache_tokens"]
                 columns.setdefault("{shape}, `{model}`".format_map(row), {})[title] = f"{gain:.2f}"
-        titles = dict.fromkeys(title for column in columns.values() for title in column)
+        kinds = grouped(dict.fromkeys(itertools.chain(*columns.values())), lambda title: title.split()[0])
+        titles = (title for kind in kinds.values() for title in sorted(kind, key=numbers_backwards))
         return [["", *columns], *([title, *(column.get(title, "") for column in columns.values())] for title in titles)]
-
-    def headline(self, name: str = "model") -> Table:
-        steps = self._steps(name)
-        shown = [title for title in ("Batch 1", "Batch 64", "2,048-token prompt") if title in steps]
-
-        def cell(title: str, model: str) -> str:
-            row = steps[title][model]
-            speed = (
-                f"{row['milliseconds']:.1f} ms" if row["length"] > 1 else f"{row['tokens_per_second']:,.0f} tokens/s"
-            )
-            return speed if model == "BF16" else f"{speed} ({row['speedup']:.2f}x)"
-
-        titles = {"BF16": "BF16, compiled and graphed"} | {layout: f"Welter, `{layout}` layout" for layout in LAYOUTS}
-        lines = (
-            [title, f"{steps['Batch 1'][model]['weight_bytes'] / 1e9:.1f} GB", *(cell(step, model) for step in shown)]
-            for model, title in titles.items()
-        )
-        return [["Llama 3.1 8B's shape, one H100", "Weights in memory", *shown], *lines]
 
     def model(self, name: str = "model") -> Table:
         """Speed-ups, with the range that the slowest and the fastest sample give."""
@@ -161,9 +157,11 @@ class Tables:
             [title, f"{rows['BF16']['milliseconds']:.2f}", *(cell(rows[it]) if it in rows else "" for it in models)]
             for title, rows in steps.items()
         )
-        return [["Step", "BF16, ms", *(f"`{model}`" for model in models)], *lines]
+        first = next(iter(steps.values()))
+        sizes = (f"{first[model]['weight_bytes'] / 1e9:.1f}" for model in ("BF16", *models))
+        return [["Step", "BF16, ms", *(f"`{model}`" for model in models)], *lines, ["Weights, GB", *sizes]]
 
-    def logits(self, name: str = "model") -> Table:
+    def logits(self, name: str = "model-logits") -> Table:
         """How far logits lie from those of BF16 without merged projections, as a share of their norm."""
         steps, models = self._steps(name), ("bf16-merged", *LAYOUTS)
         if not all("bf16" in rows for rows in steps.values()):
@@ -283,19 +281,6 @@ class Tables:
         sizes = grouped(rows, lambda row: (row["layout"], size_of(row["shape"])))
         lines = ([f"`{layout}`", size, *by_band(own, "exact_speedup")] for (layout, size), own in sizes.items())
         return [["Layout", "Matrices", *BANDS], *lines]
-
-    def experts(self, name: str = "experts") -> Table:
-        lines = (
-            [
-                row["weights"],
-                str(row["tokens"]),
-                "{bf16:.0f} / {welter:.0f}".format_map(row["products_microseconds"]),
-                f"{row['products_speedup']:.2f}",
-                f"{row['layer_speedup_same_code']:.2f}",
-            ]
-            for row in self._rows(name)
-        )
-        return [["Weights", "Tokens", "Two products, BF16 / Welter, µs", "Speed-up", "Layer"], *lines]
 
     def kv_cache(self, name: str = "kv-cache") -> Table:
         lines = (

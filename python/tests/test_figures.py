@@ -63,13 +63,15 @@ def test_tables_cells_and_charts_follow_the_results(manual):
 
 def test_a_longer_wait_for_the_first_token_is_shown_as_a_loss(manual):
     rows = [
-        {"model": model, "concurrency": None, "tokens_per_second": figure, "first_token_ms": figure}
-        for model, figure in [("bf16", 1000), ("palette", 1250)]
+        {"model": model, "concurrency": None}
+        | dict.fromkeys(["tokens_per_second", "first_token_ms", "between_tokens_ms"], figure)
+        for model, figure in [("bf16", 800), ("palette", 1000)]
     ]
     (manual / "docs/results/serving.json").write_text(json.dumps({"rows": rows}))
-    (manual / "README.md").write_text("<!--serving--><!--/-->\n<!--serving serving first_token_ms--><!--/-->")
+    (manual / "README.md").write_text("<!--serving--><!--/-->")
     assert figures("--root", manual).returncode == 0
-    assert all(cell in (manual / "README.md").read_text() for cell in ("No limit", "1,250 (1.25x)", "1,250.0 (0.80x)"))
+    cells = [line.split(" | ")[1] for line in (manual / "README.md").read_text().splitlines() if "palette" in line]
+    assert cells == ["1,000 (1.25x) |", "1,000 (0.80x) |", "1000.0 (0.80x) |"]
 
 
 def test_an_engine_is_compared_only_with_the_bf16_of_its_own_run(manual):
