@@ -164,8 +164,9 @@ def test_a_server_completes_and_chats(servers, real_model):
 def trained_on(model, outlier_share):
     """Other weights that pack larger. Outliers among the large ones would break a model, and magnify its rounding."""
     for weight in (each.data for each in model.parameters() if each.ndim == 2):
-        weight *= 1 + 0.1 * torch.randn_like(weight)
-        weight[weight.abs() < outlier_share * weight.abs().mean()] *= 2**-20
+        weight *= 1 + 0.05 * torch.randn_like(weight)
+        is_small = weight.abs() < outlier_share * weight.abs().mean()
+        weight[is_small] *= 2.0 ** -torch.randint(10, 60, (int(is_small.sum()),))  # Too many sizes for a palette.
     return model
 
 
