@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import logging
 import shutil
 
 import pytest
@@ -186,6 +187,18 @@ def test_what_stays_dense_runs_on_vllms_own_kernels(case, llama, tmp_path):
     with engine(original if case == "ordinary_model" else bundle, "dense" if case == "dense_layout" else None) as llm:
         assert_same_logits(llm, load(original))
         assert not weights_of(llm, tmp_path)[0][0]
+
+
+def test_our_norm_replaces_the_compilers_without_a_warning(llama, monkeypatch, caplog):
+    from welter import _core
+
+    calls = []
+    monkeypatch.setattr(_core, "add_rms_norm", lambda *args, run=_core.add_rms_norm: calls.append(run(*args)))
+    monkeypatch.setattr("welter.vllm._model.Packer._has_pdl", lambda _: True)
+    monkeypatch.setattr(logging.getLogger("vllm.ir.op"), "filters", [caplog.handler.handle])
+    with engine(llama[1], enforce_eager=False, ir_op_priority={"fused_add_rms_norm": ["native"]}) as llm:
+        assert_same_logits(llm, load(llama[0]))
+    assert calls and "fused_add_rms_norm" not in caplog.text
 
 
 def test_dummy_weights_load(llama, tmp_path):

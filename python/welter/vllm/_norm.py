@@ -1,10 +1,12 @@
 """Welter's norm as one of vLLM's providers. vLLM chooses those after its own fusions, which therefore stay."""
 
 import functools
+import logging
 from typing import Any
 
 from torch import Tensor
 from vllm import ir
+from vllm.logger import suppress_logging
 
 from welter.torch import _norm
 from welter.vllm._loader import METHOD
@@ -24,7 +26,8 @@ def _add_rms_norm(
 
 @functools.cache
 def _register() -> None:
-    ir.ops.fused_add_rms_norm.register_impl(METHOD, supports_args=_fits)(_add_rms_norm)
+    with suppress_logging(logging.WARNING):  # vLLM warns that its priorities leave a late provider out.
+        ir.ops.fused_add_rms_norm.register_impl(METHOD, supports_args=_fits)(_add_rms_norm)
 
 
 def prefer_our_norm(engine: Any) -> None:
