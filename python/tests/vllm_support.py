@@ -46,10 +46,10 @@ class Probe:
 @contextlib.contextmanager
 def engine(folder, layout=None, welter=None, **options):
     from vllm import LLM
-    from vllm.compilation.monitor import set_cudagraph_capturing_enabled
+    from vllm.compilation import monitor
     from vllm.distributed import cleanup_dist_env_and_memory
 
-    set_cudagraph_capturing_enabled(True)  # An engine with the older runner leaves it off for the whole process.
+    monitor.cudagraph_capturing_enabled = True  # Up to 0.33, the older runner leaves it off for the whole process.
     ranks = options.get("tensor_parallel_size", 1)
     if 0 < torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
