@@ -33,9 +33,8 @@ class Packer:
         self._loose: list[ServedStorage] = []
         self._tables: list[tuple[weakref.ref[nn.Parameter], Any]] = []
         if self.options.layout != "dense":
-            os.environ["VLLM_RELOAD_MODE"] = (
-                "layerwise"  # From 0.36 on, vLLM would rather write into a weight's memory.
-            )
+            # From 0.35 on, vLLM would rather write into a weight's memory.
+            os.environ["VLLM_RELOAD_MODE"] = "layerwise"
 
     def adopt(self, model: nn.Module) -> nn.Module:
         for module in model.modules():

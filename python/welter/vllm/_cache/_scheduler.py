@@ -129,7 +129,7 @@ class PackedScheduler(Scheduler):
         """vLLM's older runner gives a prompt's log-probabilities once, even in a step that is discarded. So the workers
         are told that the request has ended, and then meet it as a new one."""
         is_unanswered = request.sampling_params is not None and not request.num_output_tokens
-        has_older_runner = not getattr(self, "use_v2_model_runner", True)  # 0.36 has only the newer one.
+        has_older_runner = not getattr(self, "use_v2_model_runner", True)  # From 0.34 on there is only the newer.
         if has_older_runner and is_unanswered and request.status == RequestStatus.PREEMPTED:
             request.status = RequestStatus.WAITING
             self._restarted.add(request.request_id)
