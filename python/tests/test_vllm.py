@@ -1,8 +1,11 @@
 """The plugin in the real vLLM, judged by transformers' BF16 model. `make test-vllm` runs this."""
 
+import abc
 import gc
+import importlib
 import inspect
 import logging
+import pkgutil
 import shutil
 
 import pytest
@@ -320,6 +323,16 @@ def test_a_delta_is_served_with_a_base_that_has_moved(llama, tmp_path):
     moved = (tmp_path / "base").rename(tmp_path / "moved")
     with engine(tmp_path / "delta", welter={"base": str(moved)}) as llm:
         assert_same_logits(llm, tuned)
+
+
+def test_our_classes_have_every_method_that_this_vllm_demands():
+    """Also those that only a GPU's runner would create."""
+    package = importlib.import_module("welter.vllm")
+    modules = [importlib.import_module(each.name) for each in pkgutil.walk_packages(package.__path__, "welter.vllm.")]
+    classes = [each for module in modules for _, each in inspect.getmembers(module, inspect.isclass)]
+    ours = [each for each in classes if isinstance(each, abc.ABCMeta) and each.__module__.startswith("welter.")]
+    assert len(ours) >= 8
+    assert not {each.__name__: each.__abstractmethods__ for each in ours if inspect.isabstract(each)}
 
 
 def test_an_older_vllm_is_refused_by_its_number(llama, monkeypatch):

@@ -62,6 +62,10 @@ class _ReportedLater(AsyncModelRunnerOutput):
     def get_output(self) -> Any:
         return self._reading.attach(self._output.get_output())
 
+    def get_kv_connector_output(self) -> Any:
+        """vLLM demands this from 0.33 on."""
+        return self._output.get_kv_connector_output()
+
 
 class PackedWorker(WorkerBase):
     _epoch = -1
