@@ -146,10 +146,10 @@ def test_windows_soft_caps_and_head_sizes(architecture, tmp_path, small_scratch)
 def test_sinks(tmp_path, small_scratch, monkeypatch):
     """Llama is given them, since vLLM runs the models that have their own only on a GPU."""
     from transformers.models.llama import modeling_llama
-    from vllm.model_executor.models import llama as code
+    from vllm.model_executor.layers.attention import Attention
 
-    def with_sinks(*args, attention=code.Attention, **kwargs):
-        return attention(*args, **kwargs, sinks=torch.tensor(sinks))
+    def with_sinks(*args, initialise=Attention.__init__, **kwargs):
+        initialise(*args, **kwargs | {"sinks": torch.tensor(sinks)})
 
     def eager(module, query, key, value, mask, scaling, **_):
         key, value = (array.repeat_interleave(2, 1) for array in (key, value))
@@ -158,7 +158,7 @@ def test_sinks(tmp_path, small_scratch, monkeypatch):
         return (scores.softmax(-1)[..., :-1] @ value).transpose(1, 2), None
 
     sinks, model = [5.0, -1.0, 3.0, 6.0], model_of()
-    monkeypatch.setattr(code, "Attention", with_sinks)
+    monkeypatch.setattr(Attention, "__init__", with_sinks)
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", eager)
     with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED) as llm:
         assert_right(generate(llm, prompts_of(5, 200, 31)), model)
