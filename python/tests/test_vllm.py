@@ -192,15 +192,17 @@ def test_what_stays_dense_runs_on_vllms_own_kernels(case, llama, tmp_path):
         assert not weights_of(llm, tmp_path)[0][0]
 
 
-def test_our_norm_replaces_the_compilers_without_a_warning(llama, monkeypatch):
+def test_our_norm_replaces_the_compilers_without_a_warning(tmp_path, monkeypatch):
+    """Not with Llama, which vLLM runs on transformers' code from 0.35 on. That adds the residual itself."""
     from welter import _core
 
     calls, logged = [], []
     monkeypatch.setattr(_core, "add_rms_norm", lambda *args, run=_core.add_rms_norm: calls.append(run(*args)))
     monkeypatch.setattr("welter.vllm._model.Packer._has_pdl", lambda _: True)
     monkeypatch.setattr(logging.getLogger("vllm.ir.op"), "filters", [logged.append])
-    with engine(llama[1], enforce_eager=False, ir_op_priority={"fused_add_rms_norm": ["native"]}) as llm:
-        assert_same_logits(llm, load(llama[0]))
+    reference, native = small_model("qwen3"), {"fused_add_rms_norm": ["native"]}
+    with engine(save_and_pack(reference, tmp_path)[1], enforce_eager=False, ir_op_priority=native) as llm:
+        assert_same_logits(llm, reference)
     assert calls and not [record.getMessage() for record in logged if record.levelno >= logging.WARNING]
 
 
