@@ -193,7 +193,6 @@ def test_what_stays_dense_runs_on_vllms_own_kernels(case, llama, tmp_path):
 
 
 def test_our_norm_replaces_the_compilers_without_a_warning(tmp_path, monkeypatch):
-    """Not with Llama, which vLLM runs on transformers' code from 0.35 on. That adds the residual itself."""
     from welter import _core
 
     calls, logged = [], []
@@ -204,6 +203,50 @@ def test_our_norm_replaces_the_compilers_without_a_warning(tmp_path, monkeypatch
     with engine(save_and_pack(reference, tmp_path)[1], enforce_eager=False, ir_op_priority=native) as llm:
         assert_same_logits(llm, reference)
     assert calls and not [record.getMessage() for record in logged if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.gpu
+def test_our_norm_reaches_a_model_on_transformers_code(llama, monkeypatch):
+    """As Llama is from vLLM 0.35 on. On a CPU, vLLM shows the compiler no norm."""
+    from welter import _core
+
+    calls = []
+    monkeypatch.setattr(_core, "add_rms_norm", lambda *args, run=_core.add_rms_norm: calls.append(run(*args)))
+    monkeypatch.setattr("welter.vllm._model.Packer._has_pdl", lambda _: True)
+    with engine(llama[1], enforce_eager=False, model_impl="transformers") as llm:
+        assert_same_logits(llm, load(llama[0]))
+    assert calls
+
+
+@pytest.mark.parametrize(
+    ("add", "variance_size", "joined"),
+    [
+        (lambda x, y: x + y, None, 2),
+        (lambda x, y: x + y, 8, 0),
+        (lambda x, y: x + y[0], None, 0),
+        (lambda x, y: x + 1, None, 0),
+        (lambda x, y: x.add(y, alpha=2), None, 0),
+        (lambda x, y: x * y, None, 0),
+    ],
+)
+def test_only_a_plain_sum_is_joined_to_its_norm(add, variance_size, joined):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from welter.vllm._norm import join_sums_to_norms
+
+    def layers(x, residual, weight):
+        for _ in range(2):
+            residual = add(residual, x)
+            x = 2 * residual + torch.ops.vllm_ir.rms_norm(residual, weight, 0.5, variance_size)
+        return x
+
+    inputs = (*torch.randn(2, 3, 64).bfloat16(), torch.randn(64).bfloat16())
+    traced = make_fx(layers, tracing_mode="symbolic")(*inputs)
+    join_sums_to_norms(traced.graph)
+    traced.graph.lint()
+    traced.recompile()
+    assert traced.code.count("welter.add_rms_norm") == joined
+    assert_near(traced(*inputs), layers(*inputs))
 
 
 def test_dummy_weights_load(llama, tmp_path):

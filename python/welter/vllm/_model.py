@@ -35,6 +35,8 @@ class Packer:
         if self.options.layout != "dense":
             # From 0.35 on, vLLM would rather write into a weight's memory.
             os.environ["VLLM_RELOAD_MODE"] = "layerwise"
+            if self.options.mode == "fast" and self._has_pdl():
+                _norm.prefer_our_norm(engine)
 
     def adopt(self, model: nn.Module) -> nn.Module:
         for module in model.modules():
@@ -45,8 +47,6 @@ class Packer:
             if hasattr(method, "applies_swiglu") and (activation := _swiglu.fusable_activation(mlp)):
                 method.applies_swiglu = True  # type: ignore[union-attr]
                 mlp.set_submodule(activation, nn.Identity())
-        if self.options.mode == "fast" and self.options.layout != "dense" and self._has_pdl():
-            _norm.prefer_our_norm(self._engine)
         return model
 
     def pack(self, weight: nn.Parameter, *, forced: bool = False, paired: bool = False) -> nn.Parameter:
