@@ -12,7 +12,7 @@ from harness import Row, report, save, time_interleaved
 from welter.torch._pages import PAGE_TOKENS, PackedPages
 
 QUERY_HEADS, HEADS, HEAD_SIZE = 32, 8, 128
-CASES = ["32x1024", "32x4096", "32x8192", "256x1024", "1x1024", "1x32768", "32x4096x4"]
+CASES = ["32x1024", "32x4096", "32x8192", "256x1024", "1x1024", "1x32768", "32x4096x4", "64x100-1300", "256x100-1300"]
 LEAST_BYTES = 1 << 28  # A graph's calls together read far more than L2 holds.
 GRAPHED_SPLITS = 32  # vLLM's limit under CUDA graphs.
 
@@ -53,22 +53,27 @@ def packed(keys: Tensor, values: Tensor) -> PackedPages:
     return pages
 
 
-def measure(sequences: int, length: int, tokens: int = 1) -> Row:
-    table_pages = length // PAGE_TOKENS
-    layers = max(2, LEAST_BYTES // (sequences * length * HEADS * HEAD_SIZE * 4))
+def measure(case: str) -> Row:
+    sequences, span, tokens = (*case.split("x"), "1")[:3]
+    return measure_lengths(int(sequences), int(span.split("-")[0]), int(span.split("-")[-1]), int(tokens))
+
+
+def measure_lengths(sequences: int, shortest: int, length: int, tokens: int) -> Row:
+    table_pages = -(-length // PAGE_TOKENS)
+    layers = max(2, LEAST_BYTES // (sequences * (shortest + length) * HEADS * HEAD_SIZE * 2))
     shape = (2, layers * sequences * table_pages, PAGE_TOKENS, HEADS, HEAD_SIZE)
     keys, values = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
     pages = packed(keys, values)
     tables = torch.randperm(len(keys), dtype=torch.int32, device="cuda").view(layers, sequences, table_pages)
-    lengths = tables.new_full((sequences,), length)
+    lengths = torch.randint(shortest, length + 1, (sequences,), dtype=torch.int32, device="cuda")
     queries = torch.randn(sequences, tokens, QUERY_HEADS, HEAD_SIZE, dtype=torch.bfloat16, device="cuda")
     calls: dict[str, list[Callable[[], Tensor]]] = {
         "palette": [functools.partial(pages.attend, queries, table, lengths) for table in tables],
         "fa3": [flash_attention(queries, keys, values, table, lengths) for table in tables],
     }
-    row: Row = {"sequences": sequences, "length": length, "query_tokens": tokens}
+    row: Row = {"sequences": sequences, "shortest": shortest, "length": length, "query_tokens": tokens}
     row |= {"bits": round(4 * pages.nbytes / keys.numel(), 3), "pool_used": pages.pool_status().used}
-    expected = in_float64(queries[0], keys[tables[0, 0]].flatten(0, 1), values[tables[0, 0]].flatten(0, 1))
+    expected = in_float64(queries[0], *(each[tables[0, 0]].flatten(0, 1)[: lengths[0]] for each in (keys, values)))
     for name, time in time_interleaved(dict(calls)).items():
         error = (calls[name][0]().view_as(queries)[0] - expected).norm() / expected.norm()
         row |= {f"{name}_us": time, f"{name}_error": round(error.item(), 6)}
@@ -77,13 +82,13 @@ def measure(sequences: int, length: int, tokens: int = 1) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", default=CASES, metavar="REQUESTSxLENGTH[xQUERY_TOKENS]")
+    parser.add_argument("--cases", nargs="+", default=CASES, metavar="REQUESTSx[SHORTEST-]LENGTH[xQUERY_TOKENS]")
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     rows: list[Row] = []
     for case in arguments.cases:
-        report(rows, measure(*map(int, case.split("x"))))
+        report(rows, measure(case))
     save(rows, arguments.output)
 
 

@@ -15,8 +15,8 @@ struct SequenceParts {
   int first_slot = 0;
 };
 
-/// The parts of the cut sequences come first, so that the longest work starts first. The whole sequences follow, and
-/// the slots that are not needed come last, where they delay little.
+/// The parts of the cut sequences come first, so that the longest work starts first. The whole sequences follow, the
+/// longer first, and the slots that are not needed come last, where they delay little.
 ///
 /// One SM cannot read much more than its share. So sequences are cut into one wave of equal parts if they allow that,
 /// and otherwise into a few waves of small ones.
@@ -57,7 +57,7 @@ class Cutter {
     const Grain grain = grain_for(lengths);
     const SequenceParts cut = find(lengths, grain, [&](int /*rank*/, int end_slot) { return slot < end_slot; });
     if (cut.sequence >= 0) return cut;
-    const int sequence = slot - cut.first_slot;
+    const int sequence = in_place(lengths, grain, slot - cut.first_slot);
     return {parts_at(lengths, grain, sequence) == 1 ? sequence : -1, 1, slot};
   }
 
@@ -71,10 +71,12 @@ class Cutter {
   static constexpr int kWaves = 3;
   static constexpr int kLeastCut = 4;   ///< In `least_pages`: a shorter sequence gains less than merging costs.
   static constexpr int kSmallPart = 8;  ///< In `least_pages`: smaller parts are not worth a second wave.
+  static constexpr int kBands = 4;      ///< Of lengths, each half the mean wide. A full sort would gain little more.
 
   struct Grain {
     int part_pages;
     int most_parts;  ///< Of one sequence. It is 1 if none is cut.
+    int band_pages;  ///< 0 if the sequences keep their order.
   };
 
   WELTER_HOST_DEVICE static int lesser(int first, int second) { return first < second ? first : second; }
@@ -101,15 +103,54 @@ class Cutter {
       }
       return most;
     });
-    if (longest < kLeastCut * least_pages_) return {1, 1};
+    if (longest < kLeastCut * least_pages_) return {1, 1, 0};
     const int total = sum_over_lanes([&](int lane) { return sums[lane]; });
-    const int each = wave_parts_ / sum_over_lanes([&](int lane) { return counts[lane]; });
+    const int count = sum_over_lanes([&](int lane) { return counts[lane]; });
+    const int each = wave_parts_ / count;
     if (std::int64_t{10} * total * each >= std::int64_t{7} * wave_parts_ * longest) {
-      return {greater(longest / each, least_pages_), each};
+      return {greater(longest / each, least_pages_), each, 0};
     }
     const int small = lesser(kSmallPart * least_pages_, (total - 1) / wave_parts_ + 1);
     const int part_pages = greater(greater((total - 1) / most_parts_ + 1, small), least_pages_);
-    return {part_pages, greater(longest / part_pages, 1)};
+    return {part_pages, greater(longest / part_pages, 1), each == 0 ? greater(total / count / 2, 1) : 0};
+  }
+
+  /// Sequences by band, and within a band by number. So the last wave is short, and no SM works long after the others.
+  [[nodiscard]] WELTER_HOST_DEVICE int in_place(const std::int32_t* lengths, Grain grain, int place) const {
+    if (grain.band_pages == 0 || place >= sequences_) return place;
+    PerLane<int> reaching[kBands]{};
+    for_lanes([&](int lane) {
+      for (int sequence = lane; sequence < sequences_; sequence += kLanes) {
+        const int pages = pages_of(lengths[sequence]);
+        WELTER_UNROLL
+        for (int band = 1; band < kBands; ++band) reaching[band][lane] += pages >= band * grain.band_pages;
+      }
+    });
+    int least = 0;
+    int end = INT_MAX;
+    int longer = 0;
+    WELTER_UNROLL
+    for (int band = 1; band < kBands; ++band) {
+      const int count = sum_over_lanes([&](int lane) { return reaching[band][lane]; });
+      if (place < count) {
+        least = band * grain.band_pages;
+      } else if (end == INT_MAX) {
+        end = band * grain.band_pages;
+        longer = count;
+      }
+    }
+    place -= longer;
+    for (int first = 0; first < sequences_; first += kLanes) {
+      const Word found = lanes_where([&](int lane) {
+        const int pages = first + lane < sequences_ ? pages_of(lengths[first + lane]) : -1;
+        return pages >= least && pages < end;
+      });
+      if (place < count_ones(found)) {
+        return first + count_ones(lanes_where([&](int lane) { return lanes_before(found, lane) <= place; })) - 1;
+      }
+      place -= count_ones(found);
+    }
+    return sequences_;
   }
 
   /// 0 past the last sequence.

@@ -359,6 +359,24 @@ TEST_P(Cache, AttentionAgreesWithFloat64AndWithItself) {
   }
 }
 
+TEST_P(Cache, AttentionAnswersEachOfManyUnequalSequences) {
+  std::mt19937 random(3);
+  std::vector<int> lengths(300);
+  for (int& length : lengths) length = static_cast<int>(random() % (random() % 8 == 0 ? 400 : 60));
+  const Batch batch(64, lengths, Kind::gaussian, queue);
+  std::vector<int> starts(lengths.size() + 1);
+  std::iota(starts.begin(), starts.end(), 0);
+  const KvAttention attention{.query_heads = kHeads};
+  const Values queries = values_of(Kind::gaussian, starts.back() * kHeads * 64, 1);
+  const Values out = batch.attend(attention, queries, starts);
+  for (int row = 0; row < starts.back() * kHeads; ++row) {
+    const int sequence = row / kHeads;
+    ASSERT_LE(batch.error(attention, sequence, lengths[sequence] - 1, row % kHeads, &queries[row * 64], &out[row * 64],
+                          -INFINITY),
+              1);
+  }
+}
+
 TEST_P(Cache, AttentionGivesNanOnlyToWhoSeesALostTokenOrAMissingPage) {
   Batch batch(128, {40, 40, 40, 40}, Kind::gaussian, queue, 0);
   batch.mirror.append({batch.slot(1, 39)}, Kind::noise);
@@ -422,6 +440,22 @@ TEST(CacheOnCpu, CutsEachSequenceByItsShareOfTheWork) {
     std::vector<int> lengths(1 + random() % (trial % 2 == 0 ? 40 : 150));
     for (int& length : lengths) length = static_cast<int>(random() % (2 << random() % 18));
     parts_of(lengths);
+  }
+}
+
+TEST(CacheOnCpu, StartsLongerSequencesFirstIfTheyTakeSeveralWaves) {
+  std::mt19937 random(2);
+  for (const int sequences : {100, 128, 512}) {
+    std::vector<int> lengths(sequences);
+    for (int& length : lengths) length = random() % 8 == 0 ? 0 : static_cast<int>(random() % 1000);
+    ASSERT_THAT(parts_of(lengths), ::testing::Each(1));
+    const layout::Cutter cutter({{.sequences = sequences, .table_pages = 1 << 16}, {}}, 16, 4);
+    int shortest = 1000;
+    for (int slot = 0; slot < sequences; ++slot) {
+      const int length = lengths.at(cutter.at_slot(lengths.data(), slot).sequence);
+      EXPECT_LT(length, shortest + 350);
+      shortest = std::min(shortest, length);
+    }
   }
 }
 
