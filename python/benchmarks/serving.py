@@ -103,7 +103,8 @@ def measure(name: str, options: list[str], model: Path, log: Path, arguments: ar
             samples = {key: [result[source] for result in rounds] for key, source in FIGURES.items()}
             row: Row = {"model": name, "concurrency": concurrency, "requests": requests}
             row |= {key: round(statistics.median(values), 3) for key, values in samples.items()}
-            yield row | {"range": [round(pick(samples["tokens_per_second"]), 3) for pick in (min, max)]} | start
+            ranges = {key: [round(pick(values), 3) for pick in (min, max)] for key, values in samples.items()}
+            yield row | {"ranges": ranges} | start
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
@@ -112,7 +113,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add = parser.add_argument
     add("--concurrency", nargs="+", type=int, default=[1, 8, 32, 128, 0], help="0 is no limit")
     add("--requests", type=int, default=600, help="with no limit; otherwise three for each that may be under way")
-    add("--rounds", type=int, default=2, help="of each load; a row has their medians, and the range of throughput")
+    add("--rounds", type=int, default=2, help="of each load; a row has their medians and ranges")
     return parser.parse_known_args()
 
 

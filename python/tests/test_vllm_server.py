@@ -5,6 +5,7 @@ import importlib.metadata
 import itertools
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -25,6 +26,8 @@ pytestmark = pytest.mark.usefixtures("private_vllm")
 _OPENINGS = ["One, two, three,", "The president of the", "In the morning, she said that", "It is a good idea to"]
 _SUBJECTS = ["the city", "a team of two", "people", "the old house", "water", "the last game", "my friend", "1999"]
 PROMPTS = [f"{opening} {subject}" for opening in _OPENINGS for subject in _SUBJECTS]
+# Up to about 700 tokens. Attention shares out a long context by the size of its batch.
+LONG_PROMPTS = [". ".join(random.Random(at).choices(PROMPTS, k=10 + 2 * at)) for at in range(len(PROMPTS))]
 BATCHES = [1, 4, len(PROMPTS)]
 
 
@@ -35,6 +38,7 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         settings = SMALL_ENGINE | {"max_num_seqs": len(PROMPTS), "host": "127.0.0.1", "port": self._port}
+        settings |= {"max_model_len": 1024, "kv_cache_memory_bytes": 512 << 20}
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--no-enable-prefix-caching"]
         command += [*(f"--{name}={value}" for name, value in settings.items()), *options]
         self.log = folder / "server.log"
@@ -120,7 +124,8 @@ def distance(answers, others):
 def answers_of(model, answers):
     """What transformers makes of the same tokens."""
     for prompt, tokens, steps in answers:
-        logprobs = logits_of(model, torch.tensor([prompt + tokens]))[0, len(prompt) - 1 : -1].float().log_softmax(-1)
+        logits = logits_of(model, torch.tensor([prompt + tokens], device=model.device))
+        logprobs = logits[0, len(prompt) - 1 : -1].float().log_softmax(-1).cpu()
         pairs = zip(steps, logprobs, strict=True)
         yield prompt, tokens, [{name: row[int(name.split(":")[1])].item() for name in step} for step, row in pairs]
 
@@ -133,13 +138,14 @@ def assert_as_near_to_float32_as_bf16_is(answers, folder):
 
 
 @pytest.mark.gpu
-def test_log_probabilities_are_as_near_to_float32s_as_bf16s_are(servers, real_model):
-    """BF16's spread between batch sizes is no yardstick: on small matrices cuBLAS never splits a sum, and it is 0."""
-    bf16, packed = ([servers[name].answers(batch=batch) for batch in BATCHES] for name in ("bf16", "palette"))
+@pytest.mark.parametrize("prompts", [PROMPTS, LONG_PROMPTS], ids=["short", "long"])
+def test_log_probabilities_are_as_near_to_float32s_as_bf16s_are(prompts, servers, real_model):
+    """BF16's spread between batch sizes is no yardstick: on small matrices and short prompts it is 0."""
+    bf16, packed = ([servers[name].answers(prompts, batch) for batch in BATCHES] for name in ("bf16", "palette"))
     spreads = [distance(*pair) for pair in itertools.combinations(bf16, 2)]
     distances = list(map(distance, packed, bf16))
     print(f"\nAt batches of {BATCHES}, BF16 differs from itself by {spreads}, and palette from it by {distances}")
-    truth = load(real_model, dtype=torch.float32)
+    truth = load(real_model, dtype=torch.float32).cuda()
     theirs, ours = (distance(each[0], answers_of(truth, each[0])) for each in (bf16, packed))
     print(f"From float32, BF16 differs by {theirs}, and palette by {ours}")
     assert ours <= 1.1 * theirs
