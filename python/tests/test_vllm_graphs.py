@@ -1,5 +1,6 @@
 """The check before each step, that no weight has left the place where a CUDA graph reads it."""
 
+import contextlib
 import gc
 import itertools
 import weakref
@@ -15,7 +16,7 @@ from welter.torch._linear import pack_weight
 
 pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
 from welter.vllm._graphs import Watch
-from welter.vllm._weights import LayerWeight, as_parameter
+from welter.vllm._weights import LayerWeight, ServedStorage, as_parameter
 
 WIDTH = 256
 
@@ -80,6 +81,24 @@ def test_no_move_goes_unseen_whatever_came_before(first, second):
         move(layer)
         assert watch.has_moved(ranks_share_graphs=False)
         assert_near(_ops.linear(x, layer.weight_handle, None, WIDTH, False), layer.weight.detach().contiguous().t())
+
+
+@pytest.mark.parametrize("slab_layers", [1, 5, 30])
+def test_a_reload_that_outgrows_every_place_moves_each_slab_about_once(slab_layers, monkeypatch):
+    layers, pools = [served_layer() for _ in range(30)], []
+    storages = [layer.weight._storage for layer in layers]
+    for first in range(0, 30, slab_layers):
+        ServedStorage.gather(storages[first : first + slab_layers], sleeps=True)
+    monkeypatch.setattr("welter.vllm._weights._weights_pool", lambda: contextlib.nullcontext(pools.append(None)))
+    monkeypatch.setattr("welter.vllm._weights.SLAB_BYTES", slab_layers * storages[0].nbytes)
+    watch, larger = Watch(), values() * torch.where(torch.rand(WIDTH, WIDTH) < 0.02, 2.0**-30, 1).bfloat16()
+    for layer in layers:
+        layer.weight.data.copy_(larger)
+    assert watch.has_moved(False) and not watch.has_moved(False)
+    assert 0 < len(pools) <= 4 * 30 // slab_layers
+    for first, second in itertools.pairwise(storages[:slab_layers]):
+        assert abs(first.matrix.address - second.matrix.address) < 1.1 * slab_layers * first.nbytes
+    assert all(torch.equal(layer.weight.unpack(), larger) for layer in layers)
 
 
 def test_a_step_looks_at_no_packed_weight(monkeypatch):

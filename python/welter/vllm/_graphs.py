@@ -25,6 +25,9 @@ class Watch:
         self._note_places()
 
     def _note_places(self) -> None:
+        for weight in self._weights:
+            weight.place()  # This packs rows that were written. All ranks must see the move that may follow now.
+        ServedStorage.settle()
         self._places = [weight.place() for weight in self._weights]
         pairs = zip(self._weights, self._places, strict=True)
         self._uncounted = [(weight, place) for weight, place in pairs if not weight.count_changes()]
@@ -67,6 +70,14 @@ def watch_workers() -> None:
 
         return run
 
+    def settling_before(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            ServedStorage.settle()
+            return method(*args, **kwargs)
+
+        return run
+
     def checking_before(step: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(step)
         def run(worker: Any, *args: Any, **kwargs: Any) -> Any:
@@ -78,8 +89,9 @@ def watch_workers() -> None:
         return run
 
     Worker.compile_or_warm_up_model = watching_after(Worker.compile_or_warm_up_model)
-    Worker.execute_model = checking_before(Worker.execute_model)
-    Worker.execute_dummy_batch = checking_before(Worker.execute_dummy_batch)
+    Worker.execute_model = settling_before(checking_before(Worker.execute_model))
+    Worker.execute_dummy_batch = settling_before(checking_before(Worker.execute_dummy_batch))
+    Worker.sleep, Worker.wake_up = settling_before(Worker.sleep), settling_before(Worker.wake_up)
 
 
 def capture_again(worker: Any) -> None:

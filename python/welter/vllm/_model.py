@@ -16,9 +16,8 @@ from welter.torch._plans import use_plan
 from welter.torch._tensor import PackedTensor, have_same_bytes
 from welter.vllm import _graphs, _norm, _swiglu
 from welter.vllm._options import options_of
-from welter.vllm._weights import ServedStorage, as_parameter
+from welter.vllm._weights import SLAB_BYTES, ServedStorage, as_parameter
 
-_SLAB_BYTES = 512 << 20  # The driver rounds each up to 2 MiB, and one is held twice while it is filled.
 _MOST_EXACT_TOKENS = 128  # Checking a count takes time at start-up, and beyond this decoding costs a product little.
 
 
@@ -95,14 +94,14 @@ class Packer:
         parameter: Any = as_parameter(packed, source)
         self._loose.append(parameter._storage)
         if self.options.memory is None:
-            self._fill_slabs(_SLAB_BYTES)
+            self._fill_slabs(SLAB_BYTES)
         return parameter
 
     def _fill_slabs(self, least_bytes: int) -> None:
         """A matrix left where it was packed would pin the larger block that a BF16 one has just freed."""
         while (loose_bytes := sum(storage.nbytes for storage in self._loose)) > least_bytes:
             slab = [self._loose.pop(0)]
-            while self._loose and sum(storage.nbytes for storage in slab) < min(_SLAB_BYTES, loose_bytes):
+            while self._loose and sum(storage.nbytes for storage in slab) < min(SLAB_BYTES, loose_bytes):
                 slab.append(self._loose.pop(0))
             ServedStorage.gather(slab, self._sleeps)
 

@@ -15,6 +15,7 @@ from welter.torch._matrix import Matrix
 from welter.torch._storage import Storage
 from welter.torch._tensor import PackedTensor
 
+SLAB_BYTES = 512 << 20  # The driver rounds each up to 2 MiB, and one is held twice while it is filled.
 # Training changes a matrix's packed size far less than this, so one that has outgrown its place seldom does again.
 _SPARE = 1 / 256
 
@@ -23,6 +24,7 @@ class ServedStorage(Storage):
     """Takes new values at its old address if they fit, so that CUDA graphs stay valid."""
 
     changes: ClassVar[int] = 0  # Goes up whenever one may have moved, or left its layer.
+    _strays: ClassVar["weakref.WeakSet[ServedStorage]"] = weakref.WeakSet()  # They have outgrown their places.
     _slab: "weakref.WeakSet[ServedStorage]"
     _sleeps = False
 
@@ -46,15 +48,30 @@ class ServedStorage(Storage):
             return
         self.hold(new.packed, info)
         del place
-        # Its neighbours move with it, or the hole that it leaves would be lost to the cache.
-        pool = _weights_pool if self._sleeps else contextlib.nullcontext
-        with pool():
-            self.gather(list(getattr(self, "_slab", [self])), self._sleeps, _SPARE)
-            if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
+        self._strays.add(self)
+        if sum(stray.nbytes for stray in self._strays) > SLAB_BYTES:
+            self.settle()
+
+    @classmethod
+    def settle(cls) -> None:
+        """Moves each slab that a matrix has outgrown, or the hole that it left would be lost to the cache.
+
+        This waits for several, since under sleep mode each move adds a pool, and vLLM then looks through them all.
+        """
+        if not cls._strays:
+            return
+        pool = _weights_pool if any(stray._sleeps for stray in cls._strays) else contextlib.nullcontext
+        while cls._strays:
+            stray = cls._strays.pop()
+            neighbours = list(getattr(stray, "_slab", [stray]))
+            cls._strays.difference_update(neighbours)
+            with pool():
+                cls.gather(neighbours, stray._sleeps, _SPARE)
+                if stray.device.type == "cuda":
+                    torch.cuda.synchronize(stray.device)
+            torch.cuda.empty_cache()
         with pool():  # vLLM frees what is unused in its older pools, such as the old slab, only as it opens another.
             pass
-        torch.cuda.empty_cache()
 
 
 def _noting(change: Callable[..., Any]) -> Callable[..., Any]:
