@@ -207,15 +207,16 @@ def test_our_norm_replaces_the_compilers_without_a_warning(tmp_path, monkeypatch
 
 @pytest.mark.gpu
 def test_our_norm_reaches_a_model_on_transformers_code(llama, monkeypatch):
-    """As Llama is from vLLM 0.35 on. On a CPU, vLLM shows the compiler no norm."""
-    from welter import _core
-
-    calls = []
-    monkeypatch.setattr(_core, "add_rms_norm", lambda *args, run=_core.add_rms_norm: calls.append(run(*args)))
-    monkeypatch.setattr("welter.vllm._model.Packer._has_pdl", lambda _: True)
-    with engine(llama[1], enforce_eager=False, model_impl="transformers") as llm:
+    """As Llama is from vLLM 0.35 on. In its own process, since vLLM 0.32 changes transformers' classes for good."""
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+    ungraphed = {"enforce_eager": False, "compilation_config": {"cudagraph_mode": "NONE"}}
+    with engine(llama[1], model_impl="transformers", **ungraphed) as llm:
+        llm.collective_rpc("watch_norms")
         assert_same_logits(llm, load(llama[0]))
-    assert calls
+        (norms,) = llm.collective_rpc("norms_run")
+    assert norms > 0 and norms % 4 == 0  # Two for each layer.
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,9 @@ def small_scratch(monkeypatch):
 def runner(request, monkeypatch):
     """On a CPU, the older one is the default."""
     if request.param == "older":
-        if "VLLM_USE_V2_MODEL_RUNNER" not in vllm.envs.environment_variables:
+        from vllm import envs
+
+        if "VLLM_USE_V2_MODEL_RUNNER" not in envs.environment_variables:
             pytest.skip("this vLLM has only one runner")
         monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
 

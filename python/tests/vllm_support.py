@@ -13,6 +13,7 @@ from support import (
     logits_of,
     random_tokens,
 )
+from welter import _core
 
 load = AutoModelForCausalLM.from_pretrained
 TOKENS = random_tokens(batch=1, length=12)
@@ -31,6 +32,13 @@ class Probe:
             if isinstance(weight, wt.PackedTensor)
         }
         torch.save((packed, wt.weight_bytes(model)), Path(folder) / f"rank{self.rank}.pt")
+
+    def watch_norms(self):
+        self._norms = []
+        _core.add_rms_norm = lambda *args, run=_core.add_rms_norm: self._norms.append(run(*args))
+
+    def norms_run(self):
+        return len(self._norms)
 
     def products_that_agree(self, mode):
         """For each packed layer: with PyTorch's product if `mode` is "exact", and otherwise with a larger batch."""
