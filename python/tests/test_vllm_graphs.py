@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from welter.torch._linear import pack_weight
 
 pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
 from welter.vllm._graphs import Watch
-from welter.vllm._weights import LayerWeight, ServedStorage, as_parameter
+from welter.vllm._weights import LayerWeight, ServedStorage, _guard_pool_snapshots, as_parameter
 
 WIDTH = 256
 
@@ -99,6 +100,17 @@ def test_a_reload_that_outgrows_every_place_moves_each_slab_about_once(slab_laye
     for first, second in itertools.pairwise(storages[:slab_layers]):
         assert abs(first.matrix.address - second.matrix.address) < 1.1 * slab_layers * first.nbytes
     assert all(torch.equal(layer.weight.unpack(), larger) for layer in layers)
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a PyTorch that is built for CUDA")
+def test_a_snapshot_of_a_late_pool_frees_neither_its_number_nor_its_flag():
+    _guard_pool_snapshots()
+    pool, _spare = SimpleNamespace(id=(0, 257)), [257, True] * 200  # So that a failure is no crash.
+    gc.collect()
+    before = [sys.getrefcount(each) for each in (257, True)]
+    for _ in range(100):
+        torch.cuda.MemPool.snapshot(pool)
+    assert all(sys.getrefcount(each) > count - 50 for each, count in zip((257, True), before, strict=True))
 
 
 def test_a_step_looks_at_no_packed_weight(monkeypatch):

@@ -1,6 +1,8 @@
 """Packed weights as a server holds them: in slabs that they fill, behind handles that outlast any change to them."""
 
 import contextlib
+import ctypes
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -94,7 +96,25 @@ class _NotedParameters(dict[str, Any]):
 def _weights_pool() -> Any:
     from vllm.device_allocator import get_mem_allocator_instance
 
+    _guard_pool_snapshots()
     return get_mem_allocator_instance().use_memory_pool(tag="weights")
+
+
+@functools.cache
+def _guard_pool_snapshots() -> None:
+    """PyTorch's snapshot of a pool drops a reference to its number and to a flag, and so crashes from pool 257 on.
+
+    Python never frees smaller numbers, nor from 3.12 on the flag. vLLM opens so many pools only for us.
+    """
+    snapshot = torch.cuda.memory_snapshot
+
+    @functools.wraps(snapshot)
+    def guarded(mempool_id: tuple[int, int] | None = None, *args: Any, **kwargs: Any) -> Any:
+        for dropped in (*(mempool_id or ()), True, False):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(dropped))
+        return snapshot(mempool_id, *args, **kwargs)
+
+    torch.cuda.memory_snapshot = guarded
 
 
 def as_parameter(packed: PackedTensor, source: nn.Parameter) -> nn.Parameter:
