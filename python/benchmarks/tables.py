@@ -127,6 +127,13 @@ class Tables:
         )
         return [["Concurrent requests", *(str(level or "Unlimited") for level in controls)], *lines]
 
+    def serving_spread(self, name: str = "serving") -> Table:
+        """The most by which the rounds of one load differ."""
+        rows = self._rows(name)
+        ranges = ([row["ranges"][figure] for row in rows] for figure in SERVING_FIGURES)
+        cells = (f"{max(most / least - 1 for least, most in own):.0%}" for own in ranges)
+        return [["", *SERVING_FIGURES], ["Most", *cells]]
+
     def engine(self, *names: str) -> Table:
         """Speed-ups over the BF16 in the same file, and how many times as many tokens the cache holds."""
         columns: dict[str, dict[str, str]] = {}
@@ -285,7 +292,7 @@ class Tables:
     def kv_cache(self, name: str = "kv-cache") -> Table:
         lines = (
             [
-                "{sequences} x {length:,}".format_map(row),
+                f"{row['sequences']} x " + "–".join(f"{it:,}" for it in sorted({row["shortest"], row["length"]})),
                 str(row["query_tokens"]),
                 "{fa3_us:.1f} / {palette_us:.1f}".format_map(row),
                 f"{row['fa3_us'] / row['palette_us']:.2f}",

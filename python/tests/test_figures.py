@@ -74,6 +74,15 @@ def test_a_longer_wait_for_the_first_token_is_shown_as_a_loss(manual):
     assert cells == ["1,000 (1.25x) |", "1,000 (0.80x) |", "1000.0 (0.80x) |"]
 
 
+def test_the_spread_of_serving_is_that_of_its_least_steady_load(manual):
+    figures_of = ["tokens_per_second", "first_token_ms", "between_tokens_ms"]
+    rows = [{"ranges": dict.fromkeys(figures_of, (100, most))} for most in (101, 125, 100)]
+    (manual / "docs/results/serving.json").write_text(json.dumps({"rows": rows}))
+    (manual / "README.md").write_text("<!--serving_spread|Most|first_token_ms--><!--/-->")
+    assert figures("--root", manual).returncode == 0
+    assert "-->25%<!--" in (manual / "README.md").read_text()
+
+
 def test_an_engine_is_compared_only_with_the_bf16_of_its_own_run(manual):
     for name, bf16_ms in [("a", 3), ("b", 1)]:
         rows = [

@@ -140,7 +140,7 @@ def assert_as_near_to_float32_as_bf16_is(answers, folder):
 @pytest.mark.gpu
 @pytest.mark.parametrize("prompts", [PROMPTS, LONG_PROMPTS], ids=["short", "long"])
 def test_log_probabilities_are_as_near_to_float32s_as_bf16s_are(prompts, servers, real_model):
-    """BF16's spread between batch sizes is no yardstick: on small matrices and short prompts it is 0."""
+    """BF16's spread between batch sizes is only printed, since on small matrices and short prompts it is 0."""
     bf16, packed = ([servers[name].answers(prompts, batch) for batch in BATCHES] for name in ("bf16", "palette"))
     spreads = [distance(*pair) for pair in itertools.combinations(bf16, 2)]
     distances = list(map(distance, packed, bf16))
