@@ -34,7 +34,10 @@ def _register() -> None:
 
 
 def join_sums_to_norms(graph: fx.Graph) -> None:
-    """transformers' models add the residual themselves, so vLLM never asks a provider for both steps."""
+    """transformers' models add the residual themselves, so vLLM never asks a provider for both steps.
+
+    vLLM's own pass for this runs only beside its other fusions, and knows only two values of epsilon.
+    """
     for norm in graph.find_nodes(op="call_function", target=torch.ops.vllm_ir.rms_norm.default):
         total, weight, epsilon, *options = norm.args
         if total.target != torch.ops.aten.add.Tensor or total.kwargs or any((*options, *norm.kwargs.values())):
