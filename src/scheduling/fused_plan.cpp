@@ -176,6 +176,11 @@ FusedPlan plan_fused(const MatrixInfo& matrix, std::int64_t tokens, int groups, 
   return plan;
 }
 
+int slot_filling_bytes(const MatrixInfo& matrix) {
+  constexpr int kExtraBytes = kTailSlackBytes + kTilePaletteBytes;
+  return round_up(matrix.max_tile_bytes + kExtraBytes, kSlotAlignment) - kExtraBytes;
+}
+
 int resident_blocks(const MatrixInfo& matrix, const FusedPlan& plan, const Schedule& schedule,
                     const GpuProperties& gpu) {
   return std::min(blocks_by_registers(matrix, schedule),

@@ -29,6 +29,9 @@ std::optional<std::string_view> objection_to(const MatrixInfo& matrix, const Sch
 /// The schedule must be free of objections, except perhaps to its shared memory. `groups` is 0 for a plain product.
 FusedPlan plan_fused(const MatrixInfo& matrix, std::int64_t tokens, int groups, const Schedule& schedule);
 
+/// The largest `max_tile_bytes` that takes no more shared memory than this matrix's own.
+int slot_filling_bytes(const MatrixInfo& matrix);
+
 /// How many of the plan's blocks an SM holds at once.
 int resident_blocks(const MatrixInfo& matrix, const FusedPlan& plan, const Schedule& schedule,
                     const GpuProperties& gpu);

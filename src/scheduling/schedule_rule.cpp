@@ -23,6 +23,10 @@ constexpr std::int64_t kMostHuffmanTokens = 4096;
 
 constexpr std::size_t kBestCandidates = 12;
 
+/// Tokens are cut into more than this many tiles only if those are at least this wide.
+constexpr std::int64_t kMostTiles = 6;
+constexpr std::int64_t kLeastWideTokens = 64;
+
 Kernel native_kernel(const GpuProperties& gpu) { return gpu.compute_capability == 90 ? Kernel::wgmma : Kernel::mma; }
 
 Pipeline fastest_pipeline(Layout layout, std::int64_t tokens, Kernel kernel) {
@@ -46,7 +50,7 @@ std::vector<int> tile_widths(const Problem& problem, Layout layout, Kernel kerne
   const cuda::WgmmaWidths widths = cuda::wgmma_widths(layout);
   const auto has = [&](int width) { return kernel == Kernel::wgmma ? widths.has(width) : cuda::has_mma_width(width); };
   const std::int64_t least =
-      tokens <= 32 ? tokens : std::min<std::int64_t>(tokens / 6, kernel == Kernel::wgmma ? 64 : 16);
+      tokens <= 32 ? tokens : std::min(tokens / kMostTiles, kernel == Kernel::wgmma ? kLeastWideTokens : 16);
   std::vector<int> found;
   for (int width = cuda::kMinTileTokens; width <= cuda::kMaxWgmmaTokens; width += cuda::kMinTileTokens) {
     if (!has(width) || width < least) continue;
@@ -125,7 +129,26 @@ std::vector<Schedule> ranked_schedules(const Problem& problem, Pipeline pipeline
   return schedules;
 }
 
+std::int64_t leading_bits(std::int64_t value, int bits) {
+  const int dropped = std::max(static_cast<int>(std::bit_width(static_cast<std::uint64_t>(value))) - bits, 0);
+  return value >> dropped << dropped;
+}
+
 }  // namespace
+
+MatrixInfo representative(MatrixInfo matrix) {
+  matrix.max_tile_bytes = slot_filling_bytes(matrix);
+  // Only the estimate of time reads these.
+  matrix.packed_bytes = leading_bits(matrix.packed_bytes, 8);
+  matrix.patches = leading_bits(matrix.patches, 1);
+  matrix.verbatim_tiles = leading_bits(matrix.verbatim_tiles, 1);
+  return matrix;
+}
+
+std::int64_t representative(std::int64_t tokens) {
+  // From there on only the number of tiles counts, and every width is a multiple of the least.
+  return tokens < kMostTiles * kLeastWideTokens ? tokens : round_up<std::int64_t>(tokens, cuda::kMinTileTokens);
+}
 
 Schedule best_schedule(const MatrixInfo& matrix, std::int64_t tokens, const GpuProperties& gpu) {
   Pipeline pipeline = fastest_pipeline(matrix.layout, tokens, native_kernel(gpu));

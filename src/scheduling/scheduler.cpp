@@ -1,6 +1,4 @@
-// The one place that chooses between a plan and the built-in rule, and that remembers the choice.
-#include <algorithm>
-#include <bit>
+// The one place that chooses between a plan and the built-in rule, and that remembers the rule's answers.
 #include <map>
 #include <mutex>
 #include <tuple>
@@ -12,22 +10,8 @@
 namespace welter {
 namespace {
 
-/// Enough for every count up to 8,192 on eight kinds of matrix, in about 15 MB.
+/// Enough for every count up to 8,192 on fifty kinds of matrix, in about 10 MB.
 constexpr std::size_t kMostRemembered = 1 << 16;
-
-std::int64_t leading_bits(std::int64_t value, int bits) {
-  const int dropped = std::max(static_cast<int>(std::bit_width(static_cast<std::uint64_t>(value))) - bits, 0);
-  return value >> dropped << dropped;
-}
-
-/// A model's layers differ a little in sizes that only the rule's estimate of time reads. Rounding those gives them one
-/// answer, which does not depend on the layer that asked first.
-MatrixInfo representative(MatrixInfo matrix) {
-  matrix.packed_bytes = leading_bits(matrix.packed_bytes, 8);
-  matrix.patches = leading_bits(matrix.patches, 1);
-  matrix.verbatim_tiles = leading_bits(matrix.verbatim_tiles, 1);
-  return matrix;
-}
 
 auto key_of(const MatrixInfo& matrix, std::int64_t tokens, Mode mode, int parts) {
   return std::tuple(tokens, matrix.packed_bytes, matrix.max_tile_bytes, matrix.out_features, matrix.in_features,
@@ -43,16 +27,13 @@ Schedule narrowed(Schedule schedule, Layout layout, std::int64_t tokens) {
   return schedule;
 }
 
-Scheduler::Route choose(const MatrixInfo& matrix, std::int64_t tokens, Mode mode, int parts, const Plan& plan,
-                        Device device) {
-  if (mode == Mode::batch_invariant) return {schedule_in_parts(matrix, tokens, 1, device).value(), {}};
+Schedule by_rule(const MatrixInfo& matrix, std::int64_t tokens, Mode mode, int parts, Device device) {
+  if (mode == Mode::batch_invariant) return schedule_in_parts(matrix, tokens, 1, device).value();
   if (mode == Mode::exact) {
     const auto fused = parts == 0 ? std::nullopt : schedule_in_parts(matrix, tokens, parts, device);
-    return {fused.value_or(Schedule{.pipeline = Pipeline::full_decode}), {}};
+    return fused.value_or(Schedule{.pipeline = Pipeline::full_decode});
   }
-  const auto planned = device.is_cuda() && tokens > 0 ? plan.find(matrix, tokens, scheduled_gpu(device)) : std::nullopt;
-  if (planned && planned->decode_multiprocessors == 0) return {narrowed(planned->schedule, matrix.layout, tokens), {}};
-  return {default_schedule(matrix, tokens, device), planned};
+  return default_schedule(matrix, tokens, device);
 }
 
 }  // namespace
@@ -61,7 +42,14 @@ struct Scheduler::State {
   Device device;
   Plan plan;
   std::mutex mutex{};
-  std::map<decltype(key_of({}, 0, {}, 0)), Route> remembered{};
+  std::map<decltype(key_of({}, 0, {}, 0)), Schedule> remembered{};
+
+  Schedule ruled(const MatrixInfo& matrix, std::int64_t tokens, Mode mode, int parts) {
+    const auto key = key_of(matrix, tokens, mode, parts);
+    if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
+    if (remembered.size() == kMostRemembered) remembered.clear();
+    return remembered[key] = by_rule(matrix, tokens, mode, parts, device);
+  }
 };
 
 Scheduler::Scheduler(Device device, Plan plan) : state_(new State{device, std::move(plan)}) {}
@@ -78,21 +66,19 @@ Plan Scheduler::plan() const {
 void Scheduler::follow(Plan plan) {
   const std::scoped_lock lock(state_->mutex);
   state_->plan = std::move(plan);
-  state_->remembered.clear();
 }
 
 Scheduler::Route Scheduler::route(const MatrixInfo& matrix, std::int64_t tokens, Mode mode, int parts) const {
   // The CPU has nothing to remember, and a forked process must not meet a lock that another thread held.
-  if (!state_->device.is_cuda()) return choose(matrix, tokens, mode, parts, {}, state_->device);
-  const MatrixInfo alike = representative(matrix);
-  const auto key = key_of(alike, tokens, mode, parts);
+  if (!state_->device.is_cuda()) return {by_rule(matrix, tokens, mode, parts, state_->device), {}};
   const std::scoped_lock lock(state_->mutex);
-  auto& remembered = state_->remembered;
-  if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
-  if (remembered.size() == kMostRemembered) remembered.clear();
-  Route route = choose(alike, tokens, mode, parts, state_->plan, state_->device);
+  const bool follows_plan = mode == Mode::fast && tokens > 0 && !state_->plan.choices.empty();
+  const auto planned = follows_plan ? state_->plan.find(matrix, tokens, scheduled_gpu(state_->device)) : std::nullopt;
+  Route route = planned && planned->decode_multiprocessors == 0
+                    ? Route{narrowed(planned->schedule, matrix.layout, tokens), {}}
+                    : Route{state_->ruled(representative(matrix), representative(tokens), mode, parts), planned};
   route.alone.pdl = route.alone.pipeline == Pipeline::direct;
-  return remembered[key] = route;
+  return route;
 }
 
 struct ExactSchedules::State {

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include <random>
+#include <set>
 
 #include "scheduling/cost_model.hpp"
 #include "scheduling/fused_plan.hpp"
@@ -37,6 +38,35 @@ TEST(ScheduleRule, OffersOnlySchedulesThatTheGpuCanRun) {
       }
     }
   }
+}
+
+TEST(ScheduleRule, AnswersARoundedQuestionAsItself) {
+  std::mt19937 random(2);
+  const auto below = [&](int end) { return static_cast<int>(random() % end); };
+  for (int trial = 0; trial < 400; ++trial) {
+    const int out_features = 1 + below(30000);
+    const int in_features = 1 + below(30000);
+    const MatrixInfo info = matrix(static_cast<Layout>(trial % 4), out_features, in_features, 16 * below(380));
+    MatrixInfo rounded = representative(info);
+    rounded.packed_bytes = info.packed_bytes;
+    const std::int64_t tokens = 1 + below(trial % 3 == 0 ? 9000 : 600);
+    for (const GpuProperties& gpu : {h100(), a100()}) {
+      ASSERT_EQ(best_schedule(rounded, representative(tokens), gpu), best_schedule(info, tokens, gpu)) << trial;
+      ASSERT_EQ(best_schedule_in_parts(rounded, representative(tokens), 1, gpu),
+                best_schedule_in_parts(info, tokens, 1, gpu));
+    }
+  }
+}
+
+TEST(ScheduleRule, IsAskedFewQuestionsByAServer) {
+  std::set<std::int64_t> counts;
+  for (std::int64_t tokens = 513; tokens <= 8192; ++tokens) counts.insert(representative(tokens));
+  EXPECT_EQ(counts.size(), 960);
+  std::set<int> sizes;
+  for (int tail_bytes = 880; tail_bytes < 1100; tail_bytes += 16) {
+    sizes.insert(representative(matrix(Layout::huffman, 4096, 4096, tail_bytes)).max_tile_bytes);
+  }
+  EXPECT_LE(sizes.size(), 3);
 }
 
 TEST(ScheduleRule, GivesAGroupedProductNoNeedOfAWorkspace) {
