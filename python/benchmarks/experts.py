@@ -1,9 +1,11 @@
 """A layer of experts with `gaussian` weights, from the routing to the weighted sum. Needs a GPU and vLLM.
 
-Welter runs as in its plugin. The controls are vLLM's Triton kernels and transformers' grouped products.
+Welter runs as in its plugin. The controls are vLLM's Triton kernels and transformers' grouped products. At one token,
+`host` is `palette` in transformers with `host_experts=True`.
 """
 
 import argparse
+import copy
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
 from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
+import welter.torch as wt
 from harness import Row, distance, gaussian, report, save, time_interleaved
 from welter.torch import _ops
 from welter.torch._linear import pack_weight
@@ -34,6 +37,10 @@ def bf16_experts(count: int, hidden: int, width: int) -> nn.Module:
     experts.gate_up_proj = nn.Parameter(gaussian(count, 2 * width, hidden))
     experts.down_proj = nn.Parameter(gaussian(count, hidden, width))
     return experts
+
+
+def module_layer(experts: nn.Module) -> Layer:
+    return lambda x, chosen, shares: experts(x, chosen.long(), shares.bfloat16())
 
 
 def packed_layer(dense: nn.Module, layout: str) -> Layer:
@@ -84,12 +91,13 @@ def main() -> None:
         dense = bf16_experts(count, hidden, width)
         layers: dict[str, Layer] = {
             "vllm": lambda x, chosen, shares, dense=dense: fused_experts(x, *dense.parameters(), shares, chosen),
-            "transformers": lambda x, chosen, shares, dense=dense: dense(x, chosen.long(), shares.bfloat16()),
+            "transformers": module_layer(dense),
             **{layout: packed_layer(dense, layout) for layout in ("palette", "huffman")},
         }
+        host = {"host": module_layer(wt.compress(copy.deepcopy(dense), host_experts=True))}
         for tokens in arguments.tokens:
             for skewed in (False, True)[: 1 + (tokens > 1)]:
-                report(rows, measure(layers, shape, tokens, skewed))
+                report(rows, measure(layers | (host if tokens == 1 else {}), shape, tokens, skewed))
         save(rows, arguments.output)
 
 

@@ -36,6 +36,8 @@ FIGURES = {
     "tokens_per_second": "output_throughput",
     "first_token_ms": "median_ttft_ms",
     "between_tokens_ms": "median_itl_ms",
+    "mean_first_token_ms": "mean_ttft_ms",
+    "p99_between_tokens_ms": "p99_itl_ms",
 }
 START_SECONDS = 1800
 

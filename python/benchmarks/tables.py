@@ -213,6 +213,16 @@ class Tables:
         lines = ([row["model"], f"`{row['line']}`", f"{row['tokens_per_second']:.0f}"] for row in self._rows(name))
         return [["Model", "Call", "Tokens a second"], *lines]
 
+    def experts(self, name: str = "experts") -> Table:
+        """Speed-ups over the faster control, as a range over the routings."""
+        lines = defaultdict(list)
+        for row in self._rows(name):
+            times = row["microseconds"]
+            for layout in LAYOUTS:
+                speedup = min(times["vllm"], times["transformers"]) / times[layout]
+                lines[row["shape"], f"`{layout}`"].append(row | {"speedup": speedup})
+        return by_tokens(["Experts", "Layout"], lines, "speedup")
+
     def products(self, name: str, launch: str = "plain") -> Table:
         """Each shape and count of a short run, with our own uncompressed kernel where it was timed."""
         rows, pdl = self._rows(name), {"pdl": True, "plain": False}[launch]

@@ -98,6 +98,18 @@ def test_an_engine_is_compared_only_with_the_bf16_of_its_own_run(manual):
     assert table == ["| Cache tokens | 1.10 | 1.10 |", "| A | 1.50 |  |", "| B |  | 0.50 |"]
 
 
+def test_experts_are_compared_with_the_faster_control_under_each_routing(manual):
+    rows = [
+        {"shape": "a", "tokens": 8, "microseconds": {"vllm": vllm, "transformers": other, "palette": 2, "huffman": 4}}
+        for vllm, other in [(3, 9), (9, 1)]
+    ]
+    (manual / "docs/results/experts.json").write_text(json.dumps({"rows": rows}))
+    (manual / "README.md").write_text("<!--experts--><!--/-->")
+    assert figures("--root", manual).returncode == 0
+    table = (manual / "README.md").read_text().splitlines()[3:-1]
+    assert table == ["| a | `palette` | 0.50–1.50 |", "| a | `huffman` | 0.25–0.75 |"]
+
+
 @pytest.mark.parametrize(
     "text",
     [
