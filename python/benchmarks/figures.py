@@ -17,6 +17,7 @@ from tables import Table, Tables
 
 ROOT = Path(__file__).resolve().parents[2]
 MARKED = re.compile(r"<!--(?!/)([^\n]*?)-->(?:(?!<!--).)*(<!--/-->)?", re.DOTALL)
+FIGURE = re.compile(r"(\d[^x]*(x\)?)?)?")
 PICTURE = re.compile(r'\]\((\S+\.svg) "(\S+\.json)"\)')
 
 
@@ -24,7 +25,7 @@ def markdown(table: Table) -> str:
     rows = table[1:]
     if not rows:
         raise ValueError("the table has no rows")
-    is_numeric = (all(re.fullmatch(r"(\d[^x]*(x\))?)?", cell) for cell in column) for column in zip(*rows, strict=True))
+    is_numeric = (all(map(FIGURE.fullmatch, column)) for column in zip(*rows, strict=True))
     lines = [f"| {' | '.join(cells)} |" for cells in table]
     return "\n".join([lines[0], "|" + "".join("--:|" if it else "---|" for it in is_numeric), *lines[1:]])
 

@@ -40,6 +40,7 @@ FIGURES = {
     "p99_between_tokens_ms": "p99_itl_ms",
 }
 START_SECONDS = 1800
+LEAST_REQUESTS = 9  # The median first token of fewer moves by a tenth between rounds.
 
 
 @contextlib.contextmanager
@@ -100,7 +101,8 @@ def measure(name: str, options: list[str], model: Path, log: Path, arguments: ar
                 start[key] = json.loads(found[1].replace(",", ""))
         bench(port, model, None, min(32, arguments.requests), seed=1)  # First requests compile kernels.
         for concurrency in (level or None for level in arguments.concurrency):
-            requests = min(arguments.requests, 3 * concurrency) if concurrency else arguments.requests
+            enough = max(3 * concurrency, LEAST_REQUESTS) if concurrency else arguments.requests
+            requests = min(arguments.requests, enough)
             rounds = [bench(port, model, concurrency, requests, seed=0) for _ in range(arguments.rounds)]
             samples = {key: [result[source] for result in rounds] for key, source in FIGURES.items()}
             row: Row = {"model": name, "concurrency": concurrency, "requests": requests}

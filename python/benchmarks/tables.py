@@ -18,6 +18,7 @@ LAYOUTS = ("palette", "huffman")
 BANDS = {"1 to 64": (1, 64), "65 to 128": (65, 128), "129 to 256": (129, 256), "257 and more": (257, 1 << 16)}
 # Below this many weights, the fixed costs of a launch show in its time.
 SMALL_WEIGHTS = 1 << 25
+SERVING_FILES = ("serving", "serving-huffman")
 SERVING_FIGURES = {
     "tokens_per_second": "Tokens a second",
     "first_token_ms": "First token, ms",
@@ -106,33 +107,44 @@ class Tables:
             steps[title] = models | {"BF16": min(baselines, key=lambda row: row["milliseconds"])}
         return steps
 
-    def serving(self, name: str = "serving") -> Table:
-        """Each figure at each number of concurrent requests, and in brackets how many times better than BF16's."""
-        rows = self._rows(name)
-        controls = {row["concurrency"]: row for row in matching(rows, model="bf16")}
+    def serving(self, *names: str) -> Table:
+        """Each figure at each number of concurrent requests, and in brackets how many times better than BF16's.
 
-        def cell(row: Row, figure: str) -> str:
-            value, control = row[figure], controls[row["concurrency"]][figure]
-            text = f"{value:,.0f}" if figure != "between_tokens_ms" else f"{value:.1f}"
-            gain = control / value if figure.endswith("_ms") else value / control
-            return text if row["model"] == "bf16" else f"{text} ({gain:.2f}x)"
+        A later file has a BF16 of its own, which is not shown. So of its other models only the speed-ups are.
+        """
+        first, *later = map(self._rows, names or SERVING_FILES)
+        levels = [row["concurrency"] for row in matching(first, model="bf16")]
+
+        def cell(rows: list[Row], row: Row, figure: str) -> str:
+            (control,) = matching(rows, model="bf16", concurrency=row["concurrency"])
+            text = f"{row[figure]:,.0f}" if figure != "between_tokens_ms" else f"{row[figure]:.1f}"
+            gain = control[figure] / row[figure] if figure.endswith("_ms") else row[figure] / control[figure]
+            if row is control:
+                return text
+            return f"{text} ({gain:.2f}x)" if rows is first else f"{gain:.2f}x"
 
         lines = (
             [
                 f"{title}: BF16" if model == "bf16" else f"`{model}`",
-                *("".join(cell(row, figure) for row in matching(own, concurrency=level)) for level in controls),
+                *("".join(cell(rows, row, figure) for row in matching(own, concurrency=level)) for level in levels),
             ]
             for figure, title in SERVING_FIGURES.items()
+            for rows in (first, *later)
             for model, own in grouped(rows, lambda row: row["model"]).items()
+            if model != "bf16" or rows is first
         )
-        return [["Concurrent requests", *(str(level or "Unlimited") for level in controls)], *lines]
+        return [["Concurrent requests", *(str(level or "Unlimited") for level in levels)], *lines]
 
-    def serving_spread(self, name: str = "serving") -> Table:
-        """The most by which the rounds of one load differ."""
-        rows = self._rows(name)
-        ranges = ([row["ranges"][figure] for row in rows] for figure in SERVING_FIGURES)
-        cells = (f"{max(most / least - 1 for least, most in own):.0%}" for own in ranges)
-        return [["", *SERVING_FIGURES], ["Most", *cells]]
+    def serving_spread(self, *names: str) -> Table:
+        """The most by which the rounds of one model under one load differ, in whichever file they stand."""
+        rows = itertools.chain(*map(self._rows, names or SERVING_FILES))
+        loads = grouped(rows, lambda row: (row["model"], row["concurrency"])).values()
+
+        def cell(figure: str) -> str:
+            rounds = ([value for row in load for value in row["ranges"][figure]] for load in loads)
+            return f"{max(max(values) / min(values) - 1 for values in rounds):.0%}"
+
+        return [["", *SERVING_FIGURES], ["Most", *map(cell, SERVING_FIGURES)]]
 
     def engine(self, *names: str) -> Table:
         """Speed-ups over the BF16 in the same file, and how many times as many tokens the cache holds."""

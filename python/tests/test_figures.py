@@ -1,6 +1,7 @@
 """The README and the manual say what the files in docs/results/ say."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -61,26 +62,34 @@ def test_tables_cells_and_charts_follow_the_results(manual):
     assert "README.md" in stale and "a.svg" in stale
 
 
-def test_a_longer_wait_for_the_first_token_is_shown_as_a_loss(manual):
+def write_serving(manual, name, loads):
+    """Each load is a model, its concurrency, and what every figure came to in each round."""
+    keys = ["tokens_per_second", "first_token_ms", "between_tokens_ms"]
     rows = [
-        {"model": model, "concurrency": None}
-        | dict.fromkeys(["tokens_per_second", "first_token_ms", "between_tokens_ms"], figure)
-        for model, figure in [("bf16", 800), ("palette", 1000)]
+        {"model": model, "concurrency": level, "ranges": dict.fromkeys(keys, rounds)} | dict.fromkeys(keys, rounds[0])
+        for model, level, *rounds in loads
     ]
-    (manual / "docs/results/serving.json").write_text(json.dumps({"rows": rows}))
-    (manual / "README.md").write_text("<!--serving--><!--/-->")
-    assert figures("--root", manual).returncode == 0
-    cells = [line.split(" | ")[1] for line in (manual / "README.md").read_text().splitlines() if "palette" in line]
-    assert cells == ["1,000 (1.25x) |", "1,000 (0.80x) |", "1000.0 (0.80x) |"]
+    (manual / f"docs/results/{name}.json").write_text(json.dumps({"rows": rows}))
 
 
-def test_the_spread_of_serving_is_that_of_its_least_steady_load(manual):
-    figures_of = ["tokens_per_second", "first_token_ms", "between_tokens_ms"]
-    rows = [{"ranges": dict.fromkeys(figures_of, (100, most))} for most in (101, 125, 100)]
-    (manual / "docs/results/serving.json").write_text(json.dumps({"rows": rows}))
-    (manual / "README.md").write_text("<!--serving_spread|Most|first_token_ms--><!--/-->")
+def test_a_server_is_compared_with_the_bf16_of_its_own_run_and_a_longer_wait_is_a_loss(manual):
+    write_serving(manual, "a", [("bf16", None, 800), ("palette", None, 1000)])
+    write_serving(manual, "b", [("bf16", None, 500), ("huffman", None, 1000)])
+    (manual / "README.md").write_text("<!--serving a b--><!--/-->")
     assert figures("--root", manual).returncode == 0
-    assert "-->25%<!--" in (manual / "README.md").read_text()
+    cells = [line.split("|")[2].strip() for line in (manual / "README.md").read_text().splitlines()[3:-1]]
+    assert cells[0::3] == ["800", "800", "800.0"]
+    assert cells[1::3] == ["1,000 (1.25x)", "1,000 (0.80x)", "1000.0 (0.80x)"]
+    assert cells[2::3] == ["2.00x", "0.50x", "0.50x"]
+
+
+def test_the_spread_of_serving_is_that_of_its_least_steady_load_over_all_runs(manual):
+    write_serving(manual, "a", [("bf16", 1, 100, 101), ("bf16", 8, 400, 500), ("palette", 1, 200, 200)])
+    write_serving(manual, "b", [("bf16", 1, 139, 140)])
+    markers = (f"<!--serving_spread {names}|Most|first_token_ms--><!--/-->" for names in ("a", "a b"))
+    (manual / "README.md").write_text(" ".join(markers))
+    assert figures("--root", manual).returncode == 0
+    assert re.findall(r"\d+%", (manual / "README.md").read_text()) == ["25%", "40%"]
 
 
 def test_an_engine_is_compared_only_with_the_bf16_of_its_own_run(manual):
