@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import random
+import shlex
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from manual import PAGES, blocks
 from support import logits_of, save_and_pack
 from vllm_support import SMALL_ENGINE, load
 
@@ -205,6 +207,23 @@ def test_after_sleep_and_other_weights_the_answers_are_a_fresh_servers(
     assert_as_near_to_float32_as_bf16_is(server.answers(PROMPTS[::2], batch=4), other_model)
     answers, captures = captures_for(real_bundle)
     assert (distance(answers, fresh), captures) == (0, 0) and answers == fresh
+
+
+def serving_commands():
+    lines = (line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines())
+    return [
+        line.partition("  #")[0].strip() for line in lines if line.startswith("vllm serve") and "two GPUs" not in line
+    ]
+
+
+@pytest.mark.parametrize("command", serving_commands())
+def test_the_manuals_servers_answer(command, real_model, real_bundle, tmp_path):
+    model, *options = shlex.split(command)[2:]
+    server = Server(real_bundle if model.endswith(".welter") else real_model, tmp_path, *options)
+    try:
+        assert_as_near_to_float32_as_bf16_is(server.answers(PROMPTS[::2], batch=4), real_model)
+    finally:
+        server.stop()
 
 
 def benchmark_rows(script, folder, *options):
