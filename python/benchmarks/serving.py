@@ -116,7 +116,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     contenders.add_arguments(parser, ["bf16", "palette", "huffman"])
     add = parser.add_argument
     add("--concurrency", nargs="+", type=int, default=[1, 8, 32, 128, 0], help="0 is no limit")
-    add("--requests", type=int, default=600, help="with no limit; otherwise three for each that may be under way")
+    add("--requests", type=int, default=600, help=f"with no limit; else 3 x concurrency, at least {LEAST_REQUESTS}")
     add("--rounds", type=int, default=2, help="of each load; a row has their medians and ranges")
     return parser.parse_known_args()
 

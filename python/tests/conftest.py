@@ -33,6 +33,16 @@ def seeded():
 
 
 @pytest.fixture
+def no_plan(monkeypatch, tmp_path):
+    from welter.torch import _native
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    _native.scheduler_on.cache_clear()
+    yield
+    _native.scheduler_on.cache_clear()
+
+
+@pytest.fixture
 def cached_repository(tmp_path, monkeypatch):
     """Takes the Hub's client offline, and puts a folder in its cache as a download would."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -5,11 +5,10 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from manual import PAGES, ROOT
 
 
 def figures(*arguments):
@@ -41,7 +40,7 @@ def test_the_pages_agree_with_the_results():
 
 def test_no_figure_in_a_sentence_starts_a_line():
     """Markdown takes a line that starts with a comment for HTML, and ends the paragraph there."""
-    lines = (line for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] for line in page.read_text().splitlines())
+    lines = (line for page in PAGES for line in page.read_text().splitlines())
     assert not [line for line in lines if line.startswith("<!--") and not line.endswith("-->")]
 
 

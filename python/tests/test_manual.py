@@ -20,7 +20,6 @@ import welter.torch as wt
 from manual import PAGES, ROOT, blocks
 from support import activations, assert_near, small_model
 from welter import _core
-from welter.torch import _native
 
 SHELL = f"""set -eo pipefail
 welter() {{ {shlex.quote(sys.executable)} -m welter "$@"; }}
@@ -40,12 +39,8 @@ int run(void* stream, const welter_bf16* x, welter_bf16* y, int64_t tokens, void
 
 
 @pytest.fixture(autouse=True)
-def empty_folder_and_no_plan(tmp_path, monkeypatch):
+def empty_folder(no_plan, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    _native.scheduler_on.cache_clear()
-    yield
-    _native.scheduler_on.cache_clear()
 
 
 def anchors(page):

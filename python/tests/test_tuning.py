@@ -28,13 +28,7 @@ from welter.torch._plans import forced_plan
 WIDE = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
 PIPELINES = ["full-decode", "exponent-decode", "palette-transcode"]
 
-
-@pytest.fixture(autouse=True)
-def no_plan(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    _native.scheduler_on.cache_clear()
-    yield
-    _native.scheduler_on.cache_clear()
+pytestmark = pytest.mark.usefixtures("no_plan")
 
 
 def layouts_of(model):
