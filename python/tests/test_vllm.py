@@ -137,7 +137,7 @@ def test_layers_that_a_model_treats_in_its_own_way(tmp_path, monkeypatch):
 
 
 def test_a_bf16_model_is_packed_a_layer_at_a_time(llama, tmp_path, monkeypatch):
-    from welter.vllm import _model
+    from welter.integrations.vllm import _model
 
     most_alive, pack_weight = [], _model.pack_weight
 
@@ -197,7 +197,7 @@ def test_our_norm_replaces_the_compilers_without_a_warning(tmp_path, monkeypatch
 
     calls, logged = [], []
     monkeypatch.setattr(_core, "add_rms_norm", lambda *args, run=_core.add_rms_norm: calls.append(run(*args)))
-    monkeypatch.setattr("welter.vllm._model.Packer._has_pdl", lambda _: True)
+    monkeypatch.setattr("welter.integrations.vllm._model.Packer._has_pdl", lambda _: True)
     monkeypatch.setattr(logging.getLogger("vllm.ir.op"), "filters", [logged.append])
     reference, native = small_model("qwen3"), {"fused_add_rms_norm": ["native"]}
     with engine(save_and_pack(reference, tmp_path)[1], enforce_eager=False, ir_op_priority=native) as llm:
@@ -233,7 +233,7 @@ def test_our_norm_reaches_a_model_on_transformers_code(llama, monkeypatch):
 def test_only_a_plain_sum_is_joined_to_its_norm(add, variance_size, joined):
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    from welter.vllm._norm import join_sums_to_norms
+    from welter.integrations.vllm._norm import join_sums_to_norms
 
     def layers(x, residual, weight):
         for _ in range(2):
@@ -256,7 +256,7 @@ def test_dummy_weights_load(llama, tmp_path):
 
 
 def test_swiglu_moves_into_the_product_only_where_it_is_all_that_follows(llama, monkeypatch):
-    from welter.vllm._model import Packer
+    from welter.integrations.vllm._model import Packer
 
     def forward(self, x):
         both = self.gate_up_proj(x)
@@ -280,7 +280,7 @@ def test_swiglu_moves_into_the_product_only_where_it_is_all_that_follows(llama, 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
 def test_reloaded_weights_answer_as_a_fresh_engine_does(architecture, tmp_path):
     """From dummy weights, as a trainer starts, to larger ones, and then to ones that fit where those were."""
-    from welter.vllm._graphs import Watch
+    from welter.integrations.vllm._graphs import Watch
 
     model = with_outliers(small_model(architecture, initializer_range=0.05, tie_word_embeddings=False), 0.01)
     first = save_and_pack(model, tmp_path / "first")
@@ -308,7 +308,7 @@ CHANGES = {
 
 
 def test_no_change_to_a_weight_goes_unseen_by_graphs(llama):
-    from welter.vllm._graphs import Watch
+    from welter.integrations.vllm._graphs import Watch
 
     with engine(llama[1]) as llm:
         (layer,) = llm.apply_model(lambda model: model.model.layers[0].mlp.down_proj)
@@ -373,8 +373,11 @@ def test_a_delta_is_served_with_a_base_that_has_moved(llama, tmp_path):
 
 def test_our_classes_have_every_method_that_this_vllm_demands():
     """Also those that only a GPU's runner would create."""
-    package = importlib.import_module("welter.vllm")
-    modules = [importlib.import_module(each.name) for each in pkgutil.walk_packages(package.__path__, "welter.vllm.")]
+    package = importlib.import_module("welter.integrations.vllm")
+    modules = [
+        importlib.import_module(each.name)
+        for each in pkgutil.walk_packages(package.__path__, "welter.integrations.vllm.")
+    ]
     classes = [each for module in modules for _, each in inspect.getmembers(module, inspect.isclass)]
     ours = [each for each in classes if isinstance(each, abc.ABCMeta) and each.__module__.startswith("welter.")]
     assert len(ours) >= 8

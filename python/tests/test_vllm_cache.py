@@ -96,7 +96,7 @@ def log(caplog, monkeypatch):
 @pytest.fixture
 def small_scratch(monkeypatch):
     """It then holds little more than a step's tokens."""
-    monkeypatch.setattr("welter.vllm._cache._batch.SCRATCH_TOKENS", 0)
+    monkeypatch.setattr("welter.integrations.vllm._cache._batch.SCRATCH_TOKENS", 0)
 
 
 @pytest.fixture(params=["default", pytest.param("older", marks=pytest.mark.gpu)])
@@ -124,7 +124,7 @@ def test_chunks_prefixes_and_preemption_with_packed_weights(runner, tmp_path, sm
 
 
 def test_a_new_prompt_decodes_no_page(tmp_path, monkeypatch):
-    from welter.vllm._cache._backend import PackedAttention
+    from welter.integrations.vllm._cache._backend import PackedAttention
 
     model = model_of()
     with engine(saved(model, tmp_path), welter=PACKED) as llm:
@@ -209,7 +209,7 @@ def test_speculation(method, tmp_path, small_scratch, monkeypatch):
 
 def test_a_hybrid_model_shares_parts_of_blocks(tmp_path, monkeypatch):
     """Values that all overflow show whether a copied page has entries of its own."""
-    from welter.vllm._cache._store import Store
+    from welter.integrations.vllm._cache._store import Store
 
     copies = []
     monkeypatch.setattr(Store, "copy", lambda *args, copy=Store.copy: copies.append(copy(*args)))

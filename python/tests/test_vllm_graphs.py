@@ -16,15 +16,15 @@ from welter.torch import _ops
 from welter.torch._linear import pack_weight
 
 pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
-from welter.vllm._graphs import Watch
-from welter.vllm._weights import LayerWeight, ServedStorage, _guard_pool_snapshots, as_parameter
+from welter.integrations.vllm._graphs import Watch
+from welter.integrations.vllm._weights import LayerWeight, ServedStorage, _guard_pool_snapshots, as_parameter
 
 WIDTH = 256
 
 
 @pytest.fixture(autouse=True)
 def one_rank(monkeypatch):
-    monkeypatch.setattr("welter.vllm._graphs.get_tp_group", lambda: SimpleNamespace(world_size=1))
+    monkeypatch.setattr("welter.integrations.vllm._graphs.get_tp_group", lambda: SimpleNamespace(world_size=1))
 
 
 def values():
@@ -90,8 +90,10 @@ def test_a_reload_that_outgrows_every_place_moves_each_slab_about_once(slab_laye
     storages = [layer.weight._storage for layer in layers]
     for first in range(0, 30, slab_layers):
         ServedStorage.gather(storages[first : first + slab_layers], sleeps=True)
-    monkeypatch.setattr("welter.vllm._weights._weights_pool", lambda: contextlib.nullcontext(pools.append(None)))
-    monkeypatch.setattr("welter.vllm._weights.SLAB_BYTES", slab_layers * storages[0].nbytes)
+    monkeypatch.setattr(
+        "welter.integrations.vllm._weights._weights_pool", lambda: contextlib.nullcontext(pools.append(None))
+    )
+    monkeypatch.setattr("welter.integrations.vllm._weights.SLAB_BYTES", slab_layers * storages[0].nbytes)
     watch, larger = Watch(), values() * torch.where(torch.rand(WIDTH, WIDTH) < 0.02, 2.0**-30, 1).bfloat16()
     for layer in layers:
         layer.weight.data.copy_(larger)

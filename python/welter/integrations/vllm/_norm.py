@@ -11,8 +11,8 @@ from vllm import ir
 from vllm.compilation.passes.inductor_pass import CallableInductorPass
 from vllm.logger import suppress_logging
 
+from welter.integrations.vllm._loader import METHOD
 from welter.torch import _norm
-from welter.vllm._loader import METHOD
 
 
 def _fits(

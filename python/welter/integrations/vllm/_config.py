@@ -8,7 +8,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from welter.vllm._loader import METHOD, check_load_format
+from welter.integrations.vllm._loader import METHOD, check_load_format
 
 
 def register() -> None:
@@ -43,8 +43,8 @@ class WelterConfig(QuantizationConfig):
         return []
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        from welter.vllm._methods import method_for
-        from welter.vllm._options import options_of
+        from welter.integrations.vllm._methods import method_for
+        from welter.integrations.vllm._options import options_of
 
         engine = get_current_vllm_config()
         if self.is_bundle:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from welter.integrations.vllm._cache._store import sent_to
 from welter.torch._pages import PAGE_TOKENS
-from welter.vllm._cache._store import sent_to
 
 SCRATCH_TOKENS = 32768
 

@@ -11,10 +11,10 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
 
+from welter.integrations.vllm._methods import WelterExpertsMethod, activate
+from welter.integrations.vllm._weights import LayerWeight
 from welter.torch import _ops
 from welter.torch._routing import Routing
-from welter.vllm._methods import WelterExpertsMethod, activate
-from welter.vllm._weights import LayerWeight
 
 
 class WelterAdaptedExpertsMethod(WelterExpertsMethod):

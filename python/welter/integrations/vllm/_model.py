@@ -9,14 +9,14 @@ from torch import nn
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from welter import _core
+from welter.integrations.vllm import _graphs, _norm, _swiglu
+from welter.integrations.vllm._options import options_of
+from welter.integrations.vllm._weights import SLAB_BYTES, ServedStorage, as_parameter
 from welter.torch import _native
 from welter.torch._compress import weight_bytes
 from welter.torch._linear import check_exact_schedules, pack_weight
 from welter.torch._plans import use_plan
 from welter.torch._tensor import PackedTensor, have_same_bytes
-from welter.vllm import _graphs, _norm, _swiglu
-from welter.vllm._options import options_of
-from welter.vllm._weights import SLAB_BYTES, ServedStorage, as_parameter
 
 _MOST_EXACT_TOKENS = 128  # Checking a count takes time at start-up, and beyond this decoding costs a product little.
 

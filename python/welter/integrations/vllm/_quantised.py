@@ -9,7 +9,7 @@ from typing import Any
 from vllm.transformers_utils import config as configs
 
 from welter import _core
-from welter.vllm._loader import METHOD, QUANTISED_MARK
+from welter.integrations.vllm._loader import METHOD, QUANTISED_MARK
 
 
 @functools.cache

@@ -11,7 +11,7 @@ RANGE = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
 def register() -> None:
     """Adds the quantization method "welter", and the packed KV cache, and teaches vLLM's loader to read bundles."""
     try:
-        from welter.vllm import _cache, _config, _loader, _quantised
+        from welter.integrations.vllm import _cache, _config, _loader, _quantised
     except ImportError as error:  # vLLM calls this whatever it serves, and would not start.
         logging.getLogger("welter").warning("this vLLM cannot load Welter's bundles, which need %s: %s", RANGE, error)
         return

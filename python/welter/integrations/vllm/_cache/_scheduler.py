@@ -10,9 +10,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import RequestStatus
 
-from welter.vllm._cache import extend
-from welter.vllm._cache._messages import Orders, Report
-from welter.vllm._options import logger
+from welter.integrations.vllm._cache import extend
+from welter.integrations.vllm._cache._messages import Orders, Report
+from welter.integrations.vllm._options import logger
 
 _CROWDED = 0.75  # From here on, cached prefixes are dropped and no request is admitted.
 _LOG_SECONDS = 10

@@ -27,13 +27,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info, initialize_online_processing
 
 from welter import Error
+from welter.integrations.vllm._model import Packer
+from welter.integrations.vllm._options import logger
+from welter.integrations.vllm._weights import LayerWeight
+from welter.integrations.vllm._whole_writes import catch_whole_writes
 from welter.torch import _ops
 from welter.torch._compress import Options
 from welter.torch._routing import Routing
-from welter.vllm._model import Packer
-from welter.vllm._options import logger
-from welter.vllm._weights import LayerWeight
-from welter.vllm._whole_writes import catch_whole_writes
 
 
 def method_for(layer: nn.Module, prefix: str, options: Options, config: Any, engine: Any) -> Any:
@@ -54,7 +54,7 @@ def method_for(layer: nn.Module, prefix: str, options: Options, config: Any, eng
             logger.warning_once("Welter leaves experts in BF16, since its product of them is not %s.", options.mode)
             return None
         if layer.moe_config.is_lora_enabled:
-            from welter.vllm._lora import WelterAdaptedExpertsMethod
+            from welter.integrations.vllm._lora import WelterAdaptedExpertsMethod
 
             return WelterAdaptedExpertsMethod(layer.moe_config, prefix, load_format)
         return WelterExpertsMethod(layer.moe_config, prefix, load_format)

@@ -32,7 +32,7 @@ def _load_model(loader: Any, load_model: Any, vllm_config: Any, model_config: An
         check_load_format(loader.load_config.load_format)
     if model_config.quantization != METHOD:
         return load_model(loader, vllm_config, model_config, *args, **kwargs)
-    from welter.vllm._model import Packer  # Here, since every vLLM process imports this module.
+    from welter.integrations.vllm._model import Packer  # Here, since every vLLM process imports this module.
 
     packer, create_model = Packer(vllm_config), loader.create_model
     loader.create_model = lambda *args, **kwargs: packer.adopt(create_model(*args, **kwargs))
@@ -82,7 +82,7 @@ class BundleLoader(DefaultModelLoader):
                 source.allow_patterns_overrides,
             )
             if are_safetensors:
-                from welter.vllm._reading import read_checkpoint
+                from welter.integrations.vllm._reading import read_checkpoint
 
                 self.counter_before_loading_weights = time.perf_counter()
                 return ((source.prefix + name, tensor) for name, tensor in read_checkpoint(sorted(files)))

@@ -9,11 +9,11 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.worker_base import WorkerBase
 
 from welter import _core
-from welter.vllm._cache._backend import PackedBackend
-from welter.vllm._cache._limits import UNCACHED_ATTENTION, refuse, refuse_any
-from welter.vllm._cache._messages import Orders, Report
-from welter.vllm._cache._store import Store
-from welter.vllm._options import logger, pool_share_of
+from welter.integrations.vllm._cache._backend import PackedBackend
+from welter.integrations.vllm._cache._limits import UNCACHED_ATTENTION, refuse, refuse_any
+from welter.integrations.vllm._cache._messages import Orders, Report
+from welter.integrations.vllm._cache._store import Store
+from welter.integrations.vllm._options import logger, pool_share_of
 
 
 def packed_layers(engine: Any) -> dict[str, Any]:

@@ -13,12 +13,12 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, Atte
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from welter import _core
+from welter.integrations.vllm._cache._batch import Batch, Call, Run, scratch_pages
+from welter.integrations.vllm._cache._dense import dense_attention
+from welter.integrations.vllm._cache._limits import refuse, refuse_any
+from welter.integrations.vllm._cache._store import Store
 from welter.torch._native import cuda_index, queue_on
 from welter.torch._pages import PAGE_TOKENS
-from welter.vllm._cache._batch import Batch, Call, Run, scratch_pages
-from welter.vllm._cache._dense import dense_attention
-from welter.vllm._cache._limits import refuse, refuse_any
-from welter.vllm._cache._store import Store
 
 
 class PackedBackend(AttentionBackend):

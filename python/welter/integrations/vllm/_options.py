@@ -9,9 +9,9 @@ from vllm import envs
 from vllm.logger import init_logger
 
 from welter import Error
+from welter.integrations.vllm._loader import METHOD
 from welter.torch._compress import Options
 from welter.vllm import NEWEST, OLDEST, RANGE
-from welter.vllm._loader import METHOD
 
 logger = init_logger("vllm.welter")  # vLLM shows only the loggers under its own.
 

@@ -13,7 +13,7 @@ from vllm.v1.attention import selector
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.worker.worker_base import WorkerBase
 
-from welter.vllm._loader import METHOD
+from welter.integrations.vllm._loader import METHOD
 
 
 @functools.cache
@@ -27,7 +27,7 @@ def register() -> None:
 def _is_asked(engine: Any) -> bool:
     if not isinstance(engine.additional_config, dict) or METHOD not in engine.additional_config:
         return False
-    from welter.vllm._options import pool_share_of
+    from welter.integrations.vllm._options import pool_share_of
 
     return pool_share_of(engine) is not None
 
@@ -35,7 +35,7 @@ def _is_asked(engine: Any) -> bool:
 def _choose_backend(choose: Callable[..., Any], backend: Any, attn_selector_config: Any, **options: Any) -> Any:
     if not _is_asked(get_current_vllm_config()):
         return choose(backend, attn_selector_config, **options)
-    from welter.vllm._cache import _backend, _limits
+    from welter.integrations.vllm._cache import _backend, _limits
 
     if attn_selector_config.attn_type in _limits.UNCACHED_ATTENTION:
         return choose(backend, attn_selector_config, **options)
@@ -54,14 +54,14 @@ def _followed_by(initialise: Callable[..., None], adopt: Callable[[Any], None]) 
 
 
 def _adopt_worker(worker: Any) -> None:
-    from welter.vllm._cache import _limits, _worker
+    from welter.integrations.vllm._cache import _limits, _worker
 
     _limits.check_engine(worker.vllm_config)
     extend(worker, _worker.PackedWorker)
 
 
 def _adopt_scheduler(scheduler: Any) -> None:
-    from welter.vllm._cache._scheduler import PackedScheduler
+    from welter.integrations.vllm._cache._scheduler import PackedScheduler
 
     extend(scheduler, PackedScheduler).watch_pool()
 

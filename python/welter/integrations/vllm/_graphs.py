@@ -12,9 +12,9 @@ from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 
 from welter import _core
+from welter.integrations.vllm._options import logger
+from welter.integrations.vllm._weights import LayerWeight, ServedStorage
 from welter.torch._matrix import Matrix
-from welter.vllm._options import logger
-from welter.vllm._weights import LayerWeight, ServedStorage
 
 
 class Watch:
