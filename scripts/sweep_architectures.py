@@ -20,7 +20,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 import welter.torch as wt
-from welter.torch._compress import Options, selected_slots
+from welter.torch.models import Options, selected_slots
 
 LARGE_SHARE = 0.01
 MOST_PARAMETERS = 60_000_000

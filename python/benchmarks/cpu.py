@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harness import Row, distance, gaussian, report, save
-from welter.torch._tensor import pack
+from welter.torch.tensor import pack
 
 ROUNDS = 9
 

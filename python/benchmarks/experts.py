@@ -17,9 +17,9 @@ from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
 import welter.torch as wt
 from harness import Row, distance, gaussian, report, save, time_interleaved
-from welter.torch import _ops
-from welter.torch._linear import pack_weight
-from welter.torch._routing import Routing
+from welter.torch import ops
+from welter.torch.linear import pack_weight
+from welter.torch.routing import Routing
 
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -50,8 +50,8 @@ def packed_layer(dense: nn.Module, layout: str) -> Layer:
 
     def layer(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         routing = Routing(chosen, count)
-        rows = _ops.grouped_linear(x, gate_up._handle, routing.token_ends, width, True, routing.sources)
-        rows = _ops.grouped_linear(rows, down._handle, routing.token_ends, hidden, False, None, True)
+        rows = ops.grouped_linear(x, gate_up._handle, routing.token_ends, width, True, routing.sources)
+        rows = ops.grouped_linear(rows, down._handle, routing.token_ends, hidden, False, None, True)
         return routing.combine(rows, shares)
 
     return layer

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from harness import Row, report, save, time_interleaved
-from welter.torch._pages import PAGE_TOKENS, PackedPages
+from welter.torch.pages import PAGE_TOKENS, PackedPages
 
 QUERY_HEADS, HEADS, HEAD_SIZE = 32, 8, 128
 CASES = ["32x1024", "32x4096", "32x8192", "256x1024", "1x1024", "1x32768", "32x4096x4", "64x100-1300", "256x100-1300"]

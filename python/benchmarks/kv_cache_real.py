@@ -18,7 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from harness import Row, distance, report, save
 from kv_cache import flash_attention, in_float64
-from welter.torch._pages import PAGE_TOKENS, PackedPages
+from welter.torch.pages import PAGE_TOKENS, PackedPages
 
 QUERY_TOKENS = 4
 

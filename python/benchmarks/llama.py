@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaForCausalLM, LlamaRotaryEmbedding
 
 import welter.torch as wt
-from welter.torch._merge import merge_projections
-from welter.torch._tensor import pack
+from welter.torch.merge import merge_projections
+from welter.torch.tensor import pack
 
 _FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 _SHAPES = {

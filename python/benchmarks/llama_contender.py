@@ -14,7 +14,7 @@ import welter.torch as wt
 from llama import build, convert, llama_config
 from llama_step import Replayer, Step
 from welter import _core
-from welter.torch._plans import forced_plan, multiplied_on
+from welter.torch.plans import forced_plan, multiplied_on
 
 torch.set_grad_enabled(False)
 torch._dynamo.config.recompile_limit = 64

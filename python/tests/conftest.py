@@ -34,12 +34,12 @@ def seeded():
 
 @pytest.fixture
 def no_plan(monkeypatch, tmp_path):
-    from welter.torch import _native
+    from welter.torch import native
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    _native.scheduler_on.cache_clear()
+    native.scheduler_on.cache_clear()
     yield
-    _native.scheduler_on.cache_clear()
+    native.scheduler_on.cache_clear()
 
 
 @pytest.fixture

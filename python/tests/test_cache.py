@@ -11,7 +11,7 @@ import welter
 import welter.torch as wt
 from support import random_tokens, small_model
 from welter.torch._decoding import cache_argument
-from welter.torch._pages import PackedPages
+from welter.torch.pages import PackedPages
 
 
 def given(model, cache):

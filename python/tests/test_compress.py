@@ -18,7 +18,7 @@ from support import (
     random_tokens,
     small_model,
 )
-from welter.torch._matrix import Matrix
+from welter.torch.matrix import Matrix
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from support import (
     save_and_pack,
     small_model,
 )
-from welter.torch._matrix import Matrix
+from welter.torch.matrix import Matrix
 
 _DBRX = {"d_model": 256, "n_heads": 4, "n_layers": 1, "vocab_size": 256}
 OWN_FORWARD = {
@@ -50,7 +50,7 @@ def test_experts_with_a_forward_of_their_own_load_packed_and_are_never_decoded_w
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_stack_multiplies_whole_or_an_expert_at_a_time(device, transposed):
     weight = activations(3, 256, 192, device=device)
-    packed = wt._tensor.pack(weight, "palette", transposed=transposed)
+    packed = wt.tensor.pack(weight, "palette", transposed=transposed)
     for right in (lambda stack: stack, lambda stack: stack.mT, lambda stack: stack[1:], lambda stack: stack[:, :128]):
         for tokens in (0, 5):
             x = activations(len(right(weight)), tokens, right(weight).shape[1], device=device)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import welter
 import welter.torch as wt
 from support import activations, assert_near, assert_same_bits
-from welter.torch._norm import add_rms_norm
+from welter.torch.norm import add_rms_norm
 
 
 @pytest.mark.parametrize("shape", [(0, 64), (1, 8), (3, 576), (2, 5, 4096), (700, 5120), (2, 16384)])

@@ -9,15 +9,15 @@ import torch.nn.functional as F
 import welter
 import welter.torch as wt
 from support import activations, assert_near, small_model
-from welter.torch import _ops
-from welter.torch._routing import Routing
-from welter.torch._tensor import pack
+from welter.torch import ops
+from welter.torch.routing import Routing
+from welter.torch.tensor import pack
 
 
 def block(rows, choices, shares, table, projection, experts):
-    x = _ops.linear(_ops.gather_rows(rows, table, 256), projection, None, 384, False)
+    x = ops.linear(ops.gather_rows(rows, table, 256), projection, None, 384, False)
     routing = Routing(choices, 3)
-    rows = _ops.grouped_linear(x, experts, routing.token_ends, 128, False, routing.sources)
+    rows = ops.grouped_linear(x, experts, routing.token_ends, 128, False, routing.sources)
     return routing.combine(rows, shares)
 
 
@@ -72,11 +72,11 @@ def test_graphs_that_share_a_pool_replay_on_new_inputs(layout):
 
 def test_a_handle_and_its_aliases_keep_the_matrix_alive():
     handle = pack(activations(256, 256), "palette")._handle
-    alias, matrix = handle.detach(), weakref.ref(_ops.matrix_of(handle))
+    alias, matrix = handle.detach(), weakref.ref(ops.matrix_of(handle))
     del handle
-    assert _ops.linear(activations(1, 256), alias, None, 256, False).isfinite().all()
+    assert ops.linear(activations(1, 256), alias, None, 256, False).isfinite().all()
     with pytest.raises(welter.Error, match="copy of a packed weight's handle"):
-        _ops.linear(activations(1, 256), alias.clone(), None, 256, False)
+        ops.linear(activations(1, 256), alias.clone(), None, 256, False)
     del alias
     assert matrix() is None
 

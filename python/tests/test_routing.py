@@ -5,7 +5,7 @@ import torch
 
 import welter
 from support import activations, assert_near, assert_same_bits
-from welter.torch._routing import Routing
+from welter.torch.routing import Routing
 
 
 @pytest.mark.parametrize("skewed", [False, True])

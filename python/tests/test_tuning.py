@@ -22,8 +22,9 @@ from support import (
     small_model,
 )
 from welter import _core, cli
-from welter.torch import _ahead, _matrix, _native
-from welter.torch._plans import forced_plan
+from welter.torch import _ahead, native
+from welter.torch.matrix import Matrix, recording
+from welter.torch.plans import forced_plan
 
 WIDE = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
 PIPELINES = ["full-decode", "exponent-decode", "palette-transcode"]
@@ -144,8 +145,8 @@ def test_loading_picks_up_the_cached_plan(tmp_path, monkeypatch):
     cached = tmp_path / "cache/welter/plans" / (re.sub("[^A-Za-z0-9]", "-", gpu) + ".json")
     write_plan(cached, gpu, pipeline="full-decode", decode_multiprocessors=0)
     layer = wt.compress(torch.nn.Linear(256, 256, device="cuda", dtype=torch.bfloat16))
-    decodes, decode = [], _matrix.Matrix.decode
-    monkeypatch.setattr(_matrix.Matrix, "decode", lambda matrix: decodes.append(1) or decode(matrix))
+    decodes, decode = [], Matrix.decode
+    monkeypatch.setattr(Matrix, "decode", lambda matrix: decodes.append(1) or decode(matrix))
     with torch.no_grad():
         for tokens in (4, 5, 8, 9):
             layer(activations(tokens, 256, device="cuda"))
@@ -188,7 +189,7 @@ def test_the_compiled_step_of_generate_decodes_ahead(monkeypatch):
     wt.use_plan(forced_plan(model, 2, "full-decode", 16))
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     from_slots = watch_passes(monkeypatch)
-    with _matrix.recording() as products:
+    with recording() as products:
         tokens = wt.generate(model, prompts, max_new_tokens=3, compile=True)[0, 3:]
     # The prefill's layers have 6 tokens. Its head alone has 2, outside their pass.
     assert len(tokens) == 3 and [count for _, count in products].count(2) == len(from_slots) + 1
@@ -204,7 +205,7 @@ def test_tuning_a_model_saves_and_uses_what_it_reports(tmp_path):
     assert all(0 < step["tuned_seconds"] <= step["untuned_seconds"] and step["trials"] > 3 for step in report["steps"])
     assert report["plan"].startswith(str(tmp_path)) and "huffman 512x512" in lines[0]
     entries = sum(len(step["choices"]) for step in report["steps"])
-    assert len(_core.read_plan(report["plan"])) == len(_native.scheduler_on(x.device.index).plan) == entries
+    assert len(_core.read_plan(report["plan"])) == len(native.scheduler_on(x.device.index).plan) == entries
     assert_near(model(x).logits, expected, 0.05)
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from support import assert_near
-from welter.torch import _ops
-from welter.torch._linear import pack_weight
+from welter.torch import ops
+from welter.torch.linear import pack_weight
 
 pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
 from welter.integrations.vllm._graphs import Watch
@@ -81,7 +81,7 @@ def test_no_move_goes_unseen_whatever_came_before(first, second):
         kept.append(layer.weight.data)  # So that nothing is told by its end, and no address comes again.
         move(layer)
         assert watch.has_moved(ranks_share_graphs=False)
-        assert_near(_ops.linear(x, layer.weight_handle, None, WIDTH, False), layer.weight.detach().contiguous().t())
+        assert_near(ops.linear(x, layer.weight_handle, None, WIDTH, False), layer.weight.detach().contiguous().t())
 
 
 @pytest.mark.parametrize("slab_layers", [1, 5, 30])
@@ -122,7 +122,7 @@ def test_a_step_looks_at_no_packed_weight(monkeypatch):
     monkeypatch.setattr(
         LayerWeight, "place", lambda weight, place=LayerWeight.place: looks.append(weight) or place(weight)
     )
-    _ops.linear(values(), layers[0].weight_handle, None, WIDTH, False)
+    ops.linear(values(), layers[0].weight_handle, None, WIDTH, False)
     assert not watch.has_moved(ranks_share_graphs=False)
     assert not {weight._layer() for weight in looks} & set(layers)
 
@@ -141,6 +141,6 @@ def test_a_watched_layer_still_compiles():
     Watch()
 
     def forward(x):
-        return _ops.linear(x, layer.weight_handle, layer.bias, WIDTH, False)
+        return ops.linear(x, layer.weight_handle, layer.bias, WIDTH, False)
 
     assert torch.equal(torch.compile(forward, backend="aot_eager", fullgraph=True)(x), forward(x))

@@ -14,7 +14,8 @@ from torch.nn.utils import prune
 
 import welter.torch as wt
 from support import activations, assert_near, assert_same_bits, bf16_linear, logits_of, small_model
-from welter.torch import _arena, _native, _tensor
+from welter.torch import native, slabs
+from welter.torch.tensor import pack
 
 WRITES = {
     "as integers": lambda weight: weight.view(torch.int16).bitwise_and_(-2),
@@ -47,8 +48,8 @@ def test_a_write_is_kept(device, write):
 def test_editing_rows_packs_the_matrix_once(device, monkeypatch):
     reference = nn.Embedding(2000, 128, device=device, dtype=torch.bfloat16)
     table, rows = wt.compress(copy.deepcopy(reference)), torch.arange(0, 2000, 7, device=device)
-    encodings, encode = [], _native.encode
-    monkeypatch.setattr(_native, "encode", lambda *arguments: encodings.append(1) or encode(*arguments))
+    encodings, encode = [], native.encode
+    monkeypatch.setattr(native, "encode", lambda *arguments: encodings.append(1) or encode(*arguments))
     for row in range(1400, 0, -35):
         for module in (reference, table):
             module.weight.data[row] = row
@@ -133,7 +134,7 @@ def test_a_token_does_not_depend_on_its_batch_if_asked(device, merge):
 @torch.no_grad()
 def test_a_weight_whose_halves_alternate_still_reads_and_writes_in_order(device):
     values, x = bf16_linear(device=device).weight.detach(), activations(3, 256, device=device)
-    weight = _tensor.pack(values, "palette", paired=True)
+    weight = pack(values, "palette", paired=True)
     for tensor in (values, weight):
         tensor[200] = 1
     assert_same_bits(weight[190:210], values[190:210])
@@ -148,7 +149,7 @@ def test_matrices_that_share_a_slab_stay_apart(device):
     model = wt.compress(small_model().to(device), merge=True)
     expected = logits_of(model)
     weights = [weight for weight in model.parameters() if isinstance(weight, wt.PackedTensor)]
-    _arena.move_together(list(dict.fromkeys(weight._storage for weight in weights)))
+    slabs.move_together(list(dict.fromkeys(weight._storage for weight in weights)))
     assert_same_bits(logits_of(model), expected)
     assert_same_bits(logits_of(copy.deepcopy(model)), expected)
     assert len({weight.untyped_storage().data_ptr() for weight in weights}) == len(weights)

@@ -8,14 +8,15 @@ from welter._versions import require
 
 require("torch")
 
-from welter.torch._compress import compress, warm_up, weight_bytes
 from welter.torch._files import load_file
 from welter.torch._libraries import teach_libraries
-from welter.torch._linear import PackedLinear
-from welter.torch._plans import decoding_ahead, use_plan
+from welter.torch._pickled import register_old_names
 from welter.torch._safe_open import safe_open
-from welter.torch._tensor import PackedTensor
 from welter.torch._tune import tune
+from welter.torch.linear import PackedLinear
+from welter.torch.models import compress, warm_up, weight_bytes
+from welter.torch.plans import decoding_ahead, use_plan
+from welter.torch.tensor import PackedTensor
 
 if TYPE_CHECKING:
     from welter.torch._cache import PackedCache as PackedCache
@@ -49,4 +50,5 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"{__name__}.{_NEEDING_TRANSFORMERS[name]}"), name)
 
 
+register_old_names()
 teach_libraries()

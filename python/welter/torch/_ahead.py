@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from welter import _core
-from welter.torch._native import queue_on
+from welter.torch.native import queue_on
 
 
 class Pass:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from welter import _core
-from welter.torch import _native
-from welter.torch._merge import merge_candidates, merged_values
-from welter.torch._tensor import PackedTensor
+from welter.torch import native
+from welter.torch.merge import merge_candidates, merged_values
+from welter.torch.tensor import PackedTensor
 
 # Upper estimates for typical weights, for planning before their values can be read.
 BYTES_PER_WEIGHT = dict.fromkeys(_core.LAYOUTS, 2.0) | {"auto": 1.53, "palette": 1.53, "huffman": 1.4, "block": 1.56}
@@ -80,10 +80,10 @@ def _sizes(unit: _Unit, weights: Mapping[str, Tensor], read: ReadMatrix) -> tupl
     def size_in(layout: str) -> int:
         if len(matrices) < len(unit.names):
             return round(count * BYTES_PER_WEIGHT[layout])
-        apart = [_native.resident_bytes(matrix, layout) for matrix in matrices]
+        apart = [native.resident_bytes(matrix, layout) for matrix in matrices]
         if len(apart) == 1 or any(size == matrix.nbytes for size, matrix in zip(apart, matrices, strict=True)):
             return sum(apart)  # A part that stays BF16 keeps the others from merging.
-        return _native.resident_bytes(merged_values(matrices, unit.interleaved), layout)
+        return native.resident_bytes(merged_values(matrices, unit.interleaved), layout)
 
     return size_in("palette"), size_in("huffman")
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from welter._core import Error
-from welter.torch._pages import PAGE_TOKENS, PackedPages
+from welter.torch.pages import PAGE_TOKENS, PackedPages
 
 _GROWTH_PAGES = 4  # For each sequence. Growing copies the layer.
 

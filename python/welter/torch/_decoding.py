@@ -20,7 +20,7 @@ from transformers import GradientCheckpointingLayer, PreTrainedConfig
 from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlidingWindowLayer
 
 from welter.torch._attention import group_attention
-from welter.torch._plans import decoding_ahead, is_set_to_decode_ahead
+from welter.torch.plans import decoding_ahead, is_set_to_decode_ahead
 
 # Attention reads the whole cache, filled or not, so it grows as the text does.
 _MOST_TOKENS_AHEAD = 1024

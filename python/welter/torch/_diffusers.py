@@ -11,10 +11,10 @@ from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import Tensor, nn
 
-from welter.torch._compress import Options, compress
 from welter.torch._deferred import DeferredTensor
 from welter.torch._loading import METHOD, Loader, finish_loading, other_quantization
 from welter.torch._safe_open import deferring_for
+from welter.torch.models import Options, compress
 
 
 class _Method(str, enum.Enum):  # diffusers reads `.value`.

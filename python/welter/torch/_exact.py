@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from welter import _core
-from welter.torch import _native
-from welter.torch._matrix import Matrix
+from welter.torch import native
+from welter.torch.matrix import Matrix
 
 CHECKED_OUTPUTS = 100_000
 
@@ -59,7 +59,7 @@ class Probe:
 
         weight = self._normal(out_features, in_features)
         self._mirror(weight[: self._cancelling_rows], sign=-1)
-        self._packed, info = _native.encode(weight, layout)
+        self._packed, info = native.encode(weight, layout)
         # A table of its own, so that no model runs a schedule that is still on trial.
         self._trials = trials = _core.ExactSchedules()
         self.matrix = Matrix(self._packed.data_ptr(), info, weight.device, "exact", transposed)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from welter import _core
 from welter._hub import BaseArgument, fetch_file, fetch_manifest, resolve_bases
-from welter.torch._native import queue_on
+from welter.torch.native import queue_on
 
 _DTYPE_NAMES = {
     "BOOL": "bool",

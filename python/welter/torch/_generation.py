@@ -9,10 +9,10 @@ from transformers.generation import GenerationMode
 
 from welter.torch._attention import GROUPED_ATTENTION
 from welter.torch._decoding import Decoder, static_layer_count
-from welter.torch._merge import has_plain_forward
-from welter.torch._plans import is_set_to_decode_ahead
-from welter.torch._sharding import is_sharded
-from welter.torch._tensor import PackedTensor
+from welter.torch.merge import has_plain_forward
+from welter.torch.plans import is_set_to_decode_ahead
+from welter.torch.sharding import is_sharded
+from welter.torch.tensor import PackedTensor
 
 _CACHE_INPUTS = ("cache", "past_key_values")
 _KNOWN_INPUTS = {*_CACHE_INPUTS, "attention_mask", "position_ids", "logits_to_keep", "use_cache"}

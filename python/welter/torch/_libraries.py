@@ -8,9 +8,9 @@ from torch import nn
 
 from welter._hook import when_imported
 from welter._versions import complaint
-from welter.torch import _experts
-from welter.torch._tensor import PackedTensor
+from welter.torch import experts
 from welter.torch._training import keep_packed_for_kbit_training, warn_of_frozen_weights
+from welter.torch.tensor import PackedTensor
 
 
 def teach_libraries() -> None:
@@ -29,7 +29,7 @@ def _warn_if_out_of_range(library: Any) -> None:
 
 
 def _register_experts(moe: Any) -> None:
-    moe.ALL_EXPERTS_FUNCTIONS.register(_experts.IMPLEMENTATION, _experts.experts_forward)
+    moe.ALL_EXPERTS_FUNCTIONS.register(experts.IMPLEMENTATION, experts.experts_forward)
 
 
 def _unpack_groups_for_disk(offloading: Any) -> None:

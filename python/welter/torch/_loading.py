@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from welter import _core
 from welter._hub import BaseArgument
 from welter.torch._budget import BYTES_PER_WEIGHT
-from welter.torch._compress import Options, adapt_module, finish, layouts_for, pack_for_slot, selected_slots
 from welter.torch._files import stored_tensors
-from welter.torch._sharding import is_sharded, local_part, sharded_like
-from welter.torch._tensor import PackedTensor
+from welter.torch.models import Options, adapt_module, finish, layouts_for, pack_for_slot, selected_slots
+from welter.torch.sharding import is_sharded, local_part, sharded_like
+from welter.torch.tensor import PackedTensor
 
 METHOD = "welter"
 

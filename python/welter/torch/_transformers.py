@@ -23,12 +23,12 @@ from transformers.utils.quantization_config import MetalConfig, QuantizationConf
 from welter import Error
 from welter._hub import BaseArgument
 from welter.torch._budget import resident_bytes
-from welter.torch._compress import Options, compress
 from welter.torch._deferred import defer
 from welter.torch._files import StoredTensor
 from welter.torch._loading import METHOD, Loader, finish_loading, other_quantization
-from welter.torch._sharding import check_sharding, is_sharded, local_part
-from welter.torch._tensor import PackedTensor
+from welter.torch.models import Options, compress
+from welter.torch.sharding import check_sharding, is_sharded, local_part
+from welter.torch.tensor import PackedTensor
 
 AUTO_QUANTIZATION_CONFIG_MAPPING.pop(METHOD, None)  # The placeholder that imports this module.
 

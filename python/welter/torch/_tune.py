@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from welter import _core
-from welter.torch import _matrix
-from welter.torch._native import scheduler_on
-from welter.torch._plans import decoding_ahead, gpus_of, scratch_room, use_plan
+from welter.torch.matrix import recording
+from welter.torch.native import scheduler_on
+from welter.torch.plans import decoding_ahead, gpus_of, scratch_room, use_plan
 
 # A trial replays its step for about this long, and at least twice.
 _TRIAL_SECONDS = 0.01
@@ -86,7 +86,7 @@ class _Timer:
         if tokens < 1:
             raise ValueError(f"token counts must be positive, not {tokens}")
         use_plan(None)
-        with _matrix.recording() as products:
+        with recording() as products:
             self._step(tokens)
         return [matrix.info for matrix, count in dict.fromkeys(products) if count == tokens and matrix.mode == "fast"]
 

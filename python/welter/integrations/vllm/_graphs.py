@@ -14,7 +14,7 @@ from vllm.platforms import current_platform
 from welter import _core
 from welter.integrations.vllm._options import logger
 from welter.integrations.vllm._weights import LayerWeight, ServedStorage
-from welter.torch._matrix import Matrix
+from welter.torch.matrix import Matrix
 
 
 class Watch:

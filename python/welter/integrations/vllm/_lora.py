@@ -13,8 +13,8 @@ from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMet
 
 from welter.integrations.vllm._methods import WelterExpertsMethod, activate
 from welter.integrations.vllm._weights import LayerWeight
-from welter.torch import _ops
-from welter.torch._routing import Routing
+from welter.torch import ops
+from welter.torch.routing import Routing
 
 
 class WelterAdaptedExpertsMethod(WelterExpertsMethod):
@@ -65,7 +65,7 @@ class WelterExperts(TritonExperts):
 
         def product(x: Tensor, stack: str, scales: Tensor | None) -> Tensor:
             handle, height = getattr(self._layer, f"{stack}_weight_handle"), (w1 if stack == "w13" else w2).shape[1]
-            rows = _ops.grouped_linear(routing.spread(x), handle, routing.token_ends, height, False)
+            rows = ops.grouped_linear(routing.spread(x), handle, routing.token_ends, height, False)
             rows = routing.add_bias(rows, getattr(self._layer, f"{stack}_bias", None))
             return routing.combine(rows, scales).view(tokens, choices, height)
 

@@ -31,9 +31,9 @@ from welter.integrations.vllm._model import Packer
 from welter.integrations.vllm._options import logger
 from welter.integrations.vllm._weights import LayerWeight
 from welter.integrations.vllm._whole_writes import catch_whole_writes
-from welter.torch import _ops
-from welter.torch._compress import Options
-from welter.torch._routing import Routing
+from welter.torch import ops
+from welter.torch.models import Options
+from welter.torch.routing import Routing
 
 
 def method_for(layer: nn.Module, prefix: str, options: Options, config: Any, engine: Any) -> Any:
@@ -112,7 +112,7 @@ class WelterLinearMethod(_Method, LinearMethodBase):
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         width = layer.welter_shapes["weight"][0] // (2 if self.applies_swiglu else 1)
-        return _ops.linear(x, layer.weight_handle, bias, width, self.applies_swiglu)
+        return ops.linear(x, layer.weight_handle, bias, width, self.applies_swiglu)
 
 
 class WelterVocabularyMethod(_Method, QuantizeMethodBase):
@@ -132,10 +132,10 @@ class WelterVocabularyMethod(_Method, QuantizeMethodBase):
             LayerWeight.install(layer, "weight", packer.pack_table(layer.weight, self.may_be_tied))
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return _ops.linear(x, layer.weight_handle, bias, layer.num_embeddings_per_partition, False)
+        return ops.linear(x, layer.weight_handle, bias, layer.num_embeddings_per_partition, False)
 
     def embedding(self, layer: Any, rows: Tensor) -> Tensor:
-        return _ops.gather_rows(rows, layer.weight_handle, layer.embedding_dim)
+        return ops.gather_rows(rows, layer.weight_handle, layer.embedding_dim)
 
 
 class WelterExpertsMethod(_Method, OnlineMoEMethodBase):
@@ -176,7 +176,7 @@ class WelterExpertsMethod(_Method, OnlineMoEMethodBase):
         if layer.apply_router_weight_on_input:
             x, sources = routing.spread(x) * routing.in_row_order(topk_weights.to(x.dtype))[:, None], None
         rows = self._activations(layer, x, routing, sources)
-        rows = _ops.grouped_linear(rows, layer.w2_weight_handle, routing.token_ends, hidden_size, False, None, True)
+        rows = ops.grouped_linear(rows, layer.w2_weight_handle, routing.token_ends, hidden_size, False, None, True)
         rows = routing.add_bias(rows, layer.w2_bias if self.moe.has_bias else None)
         return routing.combine(rows, None if layer.apply_router_weight_on_input else topk_weights)
 
@@ -187,8 +187,8 @@ class WelterExpertsMethod(_Method, OnlineMoEMethodBase):
     def _activations(self, layer: Any, x: Tensor, routing: Routing, sources: Tensor | None) -> Tensor:
         height, width = layer.welter_shapes["w13_weight"][1], layer.welter_shapes["w2_weight"][2]
         if self._is_swiglu(layer):
-            return _ops.grouped_linear(x, layer.w13_weight_handle, routing.token_ends, width, True, sources)
-        rows = _ops.grouped_linear(x, layer.w13_weight_handle, routing.token_ends, height, False, sources)
+            return ops.grouped_linear(x, layer.w13_weight_handle, routing.token_ends, width, True, sources)
+        rows = ops.grouped_linear(x, layer.w13_weight_handle, routing.token_ends, height, False, sources)
         rows = routing.add_bias(rows, layer.w13_bias if self.moe.has_bias else None)
         return activate(rows, layer.activation, width, self.activation_config)
 

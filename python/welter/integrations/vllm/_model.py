@@ -12,11 +12,11 @@ from welter import _core
 from welter.integrations.vllm import _graphs, _norm, _swiglu
 from welter.integrations.vllm._options import options_of
 from welter.integrations.vllm._weights import SLAB_BYTES, ServedStorage, as_parameter
-from welter.torch import _native
-from welter.torch._compress import weight_bytes
-from welter.torch._linear import check_exact_schedules, pack_weight
-from welter.torch._plans import use_plan
-from welter.torch._tensor import PackedTensor, have_same_bytes
+from welter.torch import native
+from welter.torch.linear import check_exact_schedules, pack_weight
+from welter.torch.models import weight_bytes
+from welter.torch.plans import use_plan
+from welter.torch.tensor import PackedTensor, have_same_bytes
 
 _MOST_EXACT_TOKENS = 128  # Checking a count takes time at start-up, and beyond this decoding costs a product little.
 
@@ -113,7 +113,7 @@ class Packer:
                 multiplied[weight._storage] = multiplied.get(weight._storage, False) or _is_multiplied(layer)
 
         def in_palette(storage: ServedStorage) -> tuple[torch.Tensor, _core.MatrixInfo]:
-            return _native.encode(storage.matrix.decode(), "palette")
+            return native.encode(storage.matrix.decode(), "palette")
 
         sizes = [(in_palette(each)[1].packed_bytes, each.nbytes, used) for each, used in multiplied.items()]
         other_bytes = weight_bytes(model) - sum(storage.nbytes for storage in multiplied)

@@ -12,19 +12,19 @@ from vllm.compilation.passes.inductor_pass import CallableInductorPass
 from vllm.logger import suppress_logging
 
 from welter.integrations.vllm._loader import METHOD
-from welter.torch import _norm
+from welter.torch.norm import add_rms_norm, fits
 
 
 def _fits(
     x: Tensor, x_residual: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> bool:
-    return weight is not None and variance_size is None and _norm.fits(x, x_residual, weight)
+    return weight is not None and variance_size is None and fits(x, x_residual, weight)
 
 
 def _add_rms_norm(
     x: Tensor, x_residual: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    return _norm.add_rms_norm(x, x_residual, weight, epsilon)
+    return add_rms_norm(x, x_residual, weight, epsilon)
 
 
 @functools.cache
@@ -46,7 +46,7 @@ def join_sums_to_norms(graph: fx.Graph) -> None:
         if not all(isinstance(each, fx.Node) for each in operands) or weight.op != "placeholder":
             continue
         values = [each.meta["val"] for each in operands]
-        if not all(isinstance(each, Tensor) and each.is_contiguous() for each in values) or not _norm.fits(*values):
+        if not all(isinstance(each, Tensor) and each.is_contiguous() for each in values) or not fits(*values):
             continue
         with graph.inserting_before(total):
             both = graph.call_function(torch.ops.welter.add_rms_norm.default, (*operands, epsilon))

@@ -10,7 +10,7 @@ from vllm.config import get_current_vllm_config
 from welter.integrations.vllm._options import asked_of
 from welter.torch._deferred import defer
 from welter.torch._files import StoredTensor, stored_tensors
-from welter.torch._native import queue_on
+from welter.torch.native import queue_on
 
 # A read's latency, not its size, sets the time of a matrix below this. A mixture of experts has thousands.
 _SMALL_BYTES = 32 << 20

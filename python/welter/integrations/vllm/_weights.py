@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from welter import Error, _core
-from welter.torch import _arena, _ops
-from welter.torch._matrix import Matrix
-from welter.torch._storage import Storage
-from welter.torch._tensor import PackedTensor
+from welter.torch import ops, slabs
+from welter.torch.matrix import Matrix
+from welter.torch.storage import Storage
+from welter.torch.tensor import PackedTensor
 
 SLAB_BYTES = 512 << 20  # The driver rounds each up to 2 MiB, and one is held twice while it is filled.
 # Training changes a matrix's packed size far less than this, so one that has outgrown its place seldom does again.
@@ -37,7 +37,7 @@ class ServedStorage(Storage):
     @staticmethod
     def gather(storages: Sequence["ServedStorage"], sleeps: bool, spare: float = 0) -> None:
         """`sleeps` says that vLLM's sleep mode is to free their memory."""
-        _arena.move_together(storages, spare)
+        slabs.move_together(storages, spare)
         slab = weakref.WeakSet(storages)
         for storage in storages:
             storage._slab, storage._sleeps = slab, sleeps
@@ -150,7 +150,7 @@ class LayerWeight:
         weight = cls(layer, name)
         cls.live.add(weight)
         byte = torch.zeros(1, dtype=torch.uint8, device=parameter.device)
-        setattr(layer, f"{name}_handle", _ops.handle_of(byte, weight))
+        setattr(layer, f"{name}_handle", ops.handle_of(byte, weight))
         layer.welter_shapes = getattr(layer, "welter_shapes", {}) | {name: tuple(parameter.shape)}
 
     @property

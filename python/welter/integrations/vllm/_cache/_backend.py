@@ -17,8 +17,8 @@ from welter.integrations.vllm._cache._batch import Batch, Call, Run, scratch_pag
 from welter.integrations.vllm._cache._dense import dense_attention
 from welter.integrations.vllm._cache._limits import refuse, refuse_any
 from welter.integrations.vllm._cache._store import Store
-from welter.torch._native import cuda_index, queue_on
-from welter.torch._pages import PAGE_TOKENS
+from welter.torch.native import cuda_index, queue_on
+from welter.torch.pages import PAGE_TOKENS
 
 
 class PackedBackend(AttentionBackend):

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from welter.integrations.vllm._cache._store import sent_to
-from welter.torch._pages import PAGE_TOKENS
+from welter.torch.pages import PAGE_TOKENS
 
 SCRATCH_TOKENS = 32768
 

@@ -12,8 +12,8 @@ from vllm.utils import torch_utils
 
 from welter import _core
 from welter.integrations.vllm._cache._limits import refuse
-from welter.torch._native import queue_on
-from welter.torch._pages import PAGE_TOKENS
+from welter.torch.native import queue_on
+from welter.torch.pages import PAGE_TOKENS
 
 
 def sent_to(device: torch.device, numbers: Any) -> Tensor:

@@ -19,9 +19,9 @@ from torch import Tensor, fx, nn
 from torch.nn.modules import module as all_modules
 
 from welter import _core
-from welter.torch import _ops
-from welter.torch._linear import PackedLinear, is_plain_inference, needs_gradient
-from welter.torch._tensor import PackedTensor, pack
+from welter.torch import ops
+from welter.torch.linear import PackedLinear, is_plain_inference, needs_gradient
+from welter.torch.tensor import PackedTensor, pack
 
 
 class _Group:
@@ -55,7 +55,7 @@ class _Group:
             return weight._storage.matrix.multiply(x, bias, swiglu)
         rows, width = weight._storage.packing.shape
         if swiglu:
-            return _ops.linear(x, weight, bias, rows // 2, True)
+            return ops.linear(x, weight, bias, rows // 2, True)
         return F.linear(x.contiguous(), weight.as_strided((rows, width), (width, 1), 0), bias)
 
     def output_for(self, x: Tensor) -> Tensor | None:

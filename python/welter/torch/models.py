@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from welter import _core
-from welter.torch import _arena, _budget, _experts
-from welter.torch._linear import PackedLinear, check_exact_schedules, check_layout, is_trainable, mode_of, pack_weight
-from welter.torch._merge import merge_projections, release_parents, separate_projection
-from welter.torch._plans import follow_plan
-from welter.torch._sharding import check_sharding, is_sharded, local_part, sharded_like
-from welter.torch._storage import Storage
-from welter.torch._tensor import PackedTensor
+from welter.torch import _budget, experts, slabs
+from welter.torch.linear import PackedLinear, check_exact_schedules, check_layout, is_trainable, mode_of, pack_weight
+from welter.torch.merge import merge_projections, release_parents, separate_projection
+from welter.torch.plans import follow_plan
+from welter.torch.sharding import check_sharding, is_sharded, local_part, sharded_like
+from welter.torch.storage import Storage
+from welter.torch.tensor import PackedTensor
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -228,7 +228,7 @@ def adapt_module(module: nn.Module, options: Options) -> None:
     separate_projection(module)
     if type(module) is nn.Linear and module.weight.dtype == torch.bfloat16:
         module.__class__ = PackedLinear
-    _experts.choose_forward(module, wants_ours=not options.exact and options.layout != "dense")
+    experts.choose_forward(module, wants_ours=not options.exact and options.layout != "dense")
 
 
 def finish(model: nn.Module, options: Options, unmoved: Container[Storage] = (), was_asked: bool = True) -> None:
@@ -237,7 +237,7 @@ def finish(model: nn.Module, options: Options, unmoved: Container[Storage] = (),
     if options.merge:
         merge_projections(model)
     warm_up(model, ())
-    _arena.compact(storage for storage in _storages_of(model) if storage not in unmoved)
+    slabs.compact(storage for storage in _storages_of(model) if storage not in unmoved)
     room_bytes = None if options.memory_bytes is None else options.memory_bytes - _budget.resident_bytes(model)
     follow_plan(model, options.plan, options.decode_ahead, room_bytes)
     _log_summary(model, options, was_asked)
@@ -248,7 +248,7 @@ def _storages_of(model: nn.Module) -> list[Storage]:
 
 
 def _slots_of(module: nn.Module) -> list[Slot]:
-    if stacked := _experts.stacked_weights(module):
+    if stacked := experts.stacked_weights(module):
         return [Slot(module, name, transposed, is_experts=True) for name, transposed in stacked.items()]
     if module._parameters.get("weight") is None:  # Also true of a weight that is computed on each access.
         return []

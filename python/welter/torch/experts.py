@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from welter.torch._routing import Routing
-from welter.torch._sharding import local_part
-from welter.torch._tensor import PackedTensor
+from welter.torch.routing import Routing
+from welter.torch.sharding import local_part
+from welter.torch.tensor import PackedTensor
 
 IMPLEMENTATION = "welter"
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from welter import _core
-from welter.torch import _native, _ops
-from welter.torch._matrix import Matrix
+from welter.torch import native, ops
+from welter.torch.matrix import Matrix
 
 # Rows that are written wait beside the packed bytes, until there are this many or a product needs them.
 MOST_EDITED_ROWS = 1024
@@ -59,14 +59,14 @@ class Storage:
         values = weight.detach().mT if packing.transposed else weight.detach()
         if packing.paired:
             values = values.unflatten(-2, (2, -1)).transpose(-3, -2)
-        return cls.of(*_native.encode(values.flatten(0, -2), layout), packing)
+        return cls.of(*native.encode(values.flatten(0, -2), layout), packing)
 
     def hold(self, packed: Tensor, info: _core.MatrixInfo, **changes: Any) -> None:
         """Has every view use these bytes from now on, with these changes to the packing."""
         self.note_change()
         self._handle, self.packing = packed, self.packing._replace(**changes)
         matrix = Matrix(packed.data_ptr(), info, self.device, self.packing.mode, self.packing.transposed)
-        self._handle, self.matrix = _ops.handle_of(packed, matrix), matrix
+        self._handle, self.matrix = ops.handle_of(packed, matrix), matrix
         self._edits = self._latest_move = None
 
     def note_change(self) -> None:
@@ -75,13 +75,13 @@ class Storage:
     @property
     def handle(self) -> Tensor:
         if self._edits is not None:
-            whole = _ops.matrix_of(self._handle).decode().index_copy_(0, *self._edits)
+            whole = ops.matrix_of(self._handle).decode().index_copy_(0, *self._edits)
             self.overwrite(whole.view(self.packing.shape))
         return self._handle
 
     @functools.cached_property
     def matrix(self) -> Matrix:
-        return _ops.matrix_of(self.handle)
+        return ops.matrix_of(self.handle)
 
     @property
     def packed(self) -> Tensor:
@@ -94,7 +94,7 @@ class Storage:
 
     @property
     def info(self) -> _core.MatrixInfo:
-        return _ops.matrix_of(self._handle).info
+        return ops.matrix_of(self._handle).info
 
     @property
     def nbytes(self) -> int:
@@ -109,7 +109,7 @@ class Storage:
         return math.prod(self.packing.shape)
 
     def decode(self) -> Tensor:
-        matrix, shape = _ops.decode(self.handle, self.packing.matrix_shape, self.device), self.packing.shape
+        matrix, shape = ops.decode(self.handle, self.packing.matrix_shape, self.device), self.packing.shape
         if self.packing.transposed:
             return matrix.view(*shape[:-2], shape[-1], shape[-2]).mT.contiguous()
         if self.packing.paired:
@@ -117,7 +117,7 @@ class Storage:
         return matrix.view(shape)
 
     def read_rows(self, rows: Tensor) -> Tensor:
-        values = _ops.gather_rows(rows, self._handle, self.packing.matrix_shape[1])
+        values = ops.gather_rows(rows, self._handle, self.packing.matrix_shape[1])
         if self._edits is None:
             return values
         edited, new_values = self._edits
@@ -154,7 +154,7 @@ class Storage:
             offsets.add(view_offset)
             return moved
         if self.packing.stays_on_host and device.type == "cuda":
-            packed, gpu = _pinned_copy(self.packed), _native.cuda_index(device)
+            packed, gpu = _pinned_copy(self.packed), native.cuda_index(device)
         else:
             packed, gpu = self.packed.to(device, non_blocking=non_blocking, copy=True), None
         moved = Storage.of(packed, self.info, self.packing._replace(reading_gpu=gpu))

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from welter import _core
-from welter.torch import _ops
-from welter.torch._storage import MOST_EDITED_ROWS, Packing, Storage
+from welter.torch import ops
+from welter.torch.storage import MOST_EDITED_ROWS, Packing, Storage
 
 aten = torch.ops.aten
 
@@ -319,7 +319,7 @@ def _mm(x: Tensor, weight: Any) -> Any:
     if rest or (weight.shape, weight.stride()) != geometry or weight.dtype != torch.bfloat16 or packing.mode == "exact":
         return NotImplemented
     token_ends = (torch.arange(count, device=x.device) >= expert).int() * x.shape[0]
-    return _ops.grouped_linear(x, weight._handle, token_ends, weight.shape[1], False)
+    return ops.grouped_linear(x, weight._handle, token_ends, weight.shape[1], False)
 
 
 def _bmm(x: Tensor, experts: Any) -> Any:
@@ -336,7 +336,7 @@ def _addmm(bias: Tensor | None, x: Tensor, weight: Any, **scales: float) -> Any:
         return NotImplemented
     if bias is not None and (isinstance(bias, PackedTensor) or bias.shape != weight.shape[1:]):
         return NotImplemented
-    return _ops.linear(x, weight._handle, bias, weight.shape[1], False)
+    return ops.linear(x, weight._handle, bias, weight.shape[1], False)
 
 
 def _grouped_mm(x: Tensor, experts: Any, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None) -> Any:
@@ -347,7 +347,7 @@ def _grouped_mm(x: Tensor, experts: Any, offs: Tensor | None = None, bias: Any =
     if offs is None or offs.shape != experts.shape[:1] or bias is not None or out_dtype not in (None, x.dtype):
         return NotImplemented
     if _is_right_operand(x, experts):
-        return _ops.grouped_linear(x, experts._handle, offs, experts.shape[2], False)
+        return ops.grouped_linear(x, experts._handle, offs, experts.shape[2], False)
     if torch.__version__ >= "2.9":
         return NotImplemented
     # A backward pass. PyTorch 2.8 has this product on Hopper alone.
@@ -436,7 +436,7 @@ def have_same_bytes(left: PackedTensor, right: PackedTensor) -> bool:
 
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     # Code that is being compiled cannot reach a handle, so it passes the weight in its place.
-    _ops.linear: lambda x, weight, *others: _ops.linear(x, weight._handle, *others),
+    ops.linear: lambda x, weight, *others: ops.linear(x, weight._handle, *others),
     aten.mm.default: _mm,
     aten.bmm.default: _bmm,
     aten.addmm.default: _addmm,

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from welter.torch._storage import Storage
+from welter.torch.storage import Storage
 
 _SLAB_BYTES = 256 << 20  # About this much is held twice while it moves. A slab is freed with its last matrix.
 _LEAST_BYTES = 1 << 20  # PyTorch keeps smaller tensors apart, in blocks that it fills well.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from welter import _core
-from welter.torch._matrix import Matrix
+from welter.torch.matrix import Matrix
 
 # A `Library` costs a quarter of what `torch.library.custom_op` does for each call.
 _library = torch.library.Library("welter", "DEF")

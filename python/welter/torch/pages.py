@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from welter import _core
-from welter.torch._native import cuda_index, queue_on
+from welter.torch.native import cuda_index, queue_on
 
 PAGE_TOKENS = _core.KV_PAGE_TOKENS
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from welter import _core
-from welter.torch._native import queue_on
-from welter.torch._ops import define
+from welter.torch.native import queue_on
+from welter.torch.ops import define
 
 
 def fits(x: Tensor, residual: Tensor, weight: Tensor) -> bool:

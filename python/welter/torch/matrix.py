@@ -11,7 +11,7 @@ from torch import Tensor
 
 from welter import _core
 from welter.torch import _ahead
-from welter.torch._native import cuda_index, queue_on, scheduler_on
+from welter.torch.native import cuda_index, queue_on, scheduler_on
 
 _recordings: list[list[tuple["Matrix", int]]] = []
 _exact_schedules: dict[object, _core.ExactSchedules] = collections.defaultdict(_core.ExactSchedules)

@@ -8,8 +8,8 @@ from torch.autograd import forward_ad
 
 from welter._core import LAYOUTS
 from welter.torch import _exact
-from welter.torch._sharding import local_part
-from welter.torch._tensor import PackedTensor, pack
+from welter.torch.sharding import local_part
+from welter.torch.tensor import PackedTensor, pack
 
 
 class PackedLinear(nn.Linear):

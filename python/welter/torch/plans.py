@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from welter import _core
-from welter.torch import _ahead, _native
-from welter.torch._native import scheduler_on
-from welter.torch._sharding import local_part
-from welter.torch._storage import Storage
-from welter.torch._tensor import PackedTensor
+from welter.torch import _ahead, native
+from welter.torch.native import scheduler_on
+from welter.torch.sharding import local_part
+from welter.torch.storage import Storage
+from welter.torch.tensor import PackedTensor
 
 
 def use_plan(plan: str | os.PathLike[str] | _core.Plan | None, device: str | int | torch.device = "cuda") -> None:
@@ -25,7 +25,7 @@ def use_plan(plan: str | os.PathLike[str] | _core.Plan | None, device: str | int
     """
     device = torch.device(device)
     if device.type == "cuda" and torch.cuda.is_available():
-        index = _native.cuda_index(device)
+        index = native.cuda_index(device)
         if isinstance(plan, str | os.PathLike):
             plan = _core.load_plan(index, plan, warnings.warn)
         scheduler_on(index).plan = _core.Plan() if plan is None else plan
