@@ -162,6 +162,7 @@ sys.meta_path.insert(0, _Finder())
 when_imported("torch", _teach_torch_load)
 when_imported("safetensors.torch", _teach_deserialize)
 for _name in (
+    "safetensors",  # diffusers 0.44 calls `safetensors.safe_open` itself.
     "safetensors.torch",  # Its `load_file` serves PEFT, diffusers, sentence-transformers and `Trainer`.
     "transformers.modeling_utils",
     "transformers.modeling_layers",

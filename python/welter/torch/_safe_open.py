@@ -52,7 +52,8 @@ class safe_open:
         return list(self._tensors)
 
     def metadata(self) -> dict[str, str] | None:
-        with safetensors.safe_open(self._path, "pt") as file:  # Packing keeps it as it was.
+        # Packing keeps it as it was. `safetensors.safe_open` would lead back here.
+        with safetensors._safetensors_rust.safe_open(self._path, "pt") as file:
             return file.metadata()
 
     def get_slice(self, name: str) -> "_Slice":
