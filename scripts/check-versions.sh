@@ -12,11 +12,11 @@ case $end in
 esac
 bin=build/versions/$end/bin
 
-test -x "$bin/uv" || { .venv/bin/python -m venv "$bin/.." && "$bin/python" -m pip install --quiet --disable-pip-version-check uv; }
+test -x "$bin/python" || .venv/bin/python -m venv --without-pip "$bin/.."
 mapfile -t wanted < <(.venv/bin/python -c "
 from runpy import run_path
 for name, ends in run_path('python/welter/_versions.py')['RANGES'].items(): print('$form'.format(name, *ends))")
-"$bin/uv" pip install --quiet --native-tls --upgrade --python "$bin/python" "${wanted[@]}" \
-  sentence-transformers pytest matplotlib xxhash zstandard --editable . -C wheel.cmake=false
-"$bin/uv" pip list --quiet --python "$bin/python" | grep -E '^(torch|transformers|accelerate|diffusers|peft) '
+.venv/bin/uv pip install --quiet --system-certs --upgrade --python "$bin/python" "${wanted[@]}" \
+  sentence-transformers torchao pytest matplotlib xxhash zstandard --editable . -C wheel.cmake=false
+.venv/bin/uv pip list --quiet --python "$bin/python" | grep -E '^(torch|transformers|accelerate|diffusers|peft) '
 "$bin/python" -m pytest "${@:-python/tests}"
