@@ -21,14 +21,12 @@ include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Sanitizers.cmake)
 
-# Each folder under src/ adds its own sources to the one library.
-add_library(welter SHARED)
-target_include_directories(welter PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
-target_link_libraries(welter PRIVATE fmt::fmt OpenMP::OpenMP_CXX)
-foreach(part common codec bundle layout cpu cuda matrix cache scheduling product policy linear loading tune c_api)
-  add_subdirectory(src/${part})
+include(cmake/Subjects.cmake)
+# From the bottom up.
+foreach(subject base storage kv weights load tune c_api)
+  add_subdirectory(src/${subject})
 endforeach()
-include(cmake/Exports.cmake)
+include(cmake/Library.cmake)
 
 add_subdirectory(bench)
 add_subdirectory(cli)

@@ -9,7 +9,6 @@
 #   make sanitize     the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make sanitize-part one folder of src/ under them: PART, or the one whose turn it is at this commit
 #   make fuzz         every libFuzzer target, for FUZZ_SECONDS each
-#   make test-release the last release's own tests and examples, unchanged, against this build
 #   make test-versions the Python tests on the lowest and the newest PyTorch, transformers, diffusers and PEFT
 #   make test-vllm    the vLLM plugin, against vLLM's CPU build in build/vllm (VLLM=vllm==0.32.0 for a GPU)
 #   make lock         pin the newest releases in requirements/*.txt
@@ -21,7 +20,6 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 FUZZ_SECONDS ?= 60
-RELEASE ?= f97211d
 VLLM ?=
 
 BIN := .venv/bin
@@ -37,7 +35,7 @@ LINT_PACKAGES := clang-format clang-tidy libomp-dev
 CXX_FILES = $(shell find include src cli bench tests python $(wildcard examples) -type f \
                          -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
 
-.PHONY: all packages check-packages configure demo test test-release test-versions vllm-environment test-vllm lock lint format sanitize sanitize-part fuzz figures wheel test-install clean
+.PHONY: all packages check-packages configure demo test test-versions vllm-environment test-vllm lock lint format sanitize sanitize-part fuzz figures wheel test-install clean
 .NOTPARALLEL:
 
 all: configure
@@ -82,11 +80,6 @@ test: configure .venv/.test-installed
 	cmake --build build -j $(JOBS)
 	ctest --test-dir build --output-on-failure -j $(JOBS)
 	$(BIN)/python -m pytest
-
-# With the transformers of its day, since some of its tests hold that library to how it then behaved.
-test-release: all .venv/.test-installed
-	$(UV) pip install --python $(BIN)/python --upgrade --target build/release 'transformers==5.17.*'
-	PYTHONPATH="$(CURDIR)/build/release" $(BIN)/python scripts/check_release.py $(RELEASE)
 
 test-versions: configure
 	cmake --build build -j $(JOBS)

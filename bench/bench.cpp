@@ -7,9 +7,9 @@
 #include <optional>
 
 #include "cublas_control.hpp"
-#include "product/cublas.hpp"
 #include "schedules.hpp"
 #include "trials.hpp"
+#include "weights/linear/cublas.hpp"
 
 namespace welter::bench {
 namespace {

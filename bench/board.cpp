@@ -10,7 +10,7 @@
 #include <thread>
 
 #ifdef WELTER_HAS_CUDA
-#include "common/cuda_runtime.hpp"
+#include "base/cuda/runtime.hpp"
 #endif
 
 namespace welter::bench {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <charconv>
 
+#include "base/synthetic.hpp"
 #include "welter/error.hpp"
-#include "welter/synthetic.hpp"
 
 namespace welter::bench {
 namespace {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "common/bf16.hpp"
+#include "base/bf16.hpp"
 #include "rig.hpp"
 
 namespace welter::bench {

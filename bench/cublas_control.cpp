@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "product/cublas.hpp"
+#include "weights/linear/cublas.hpp"
 
 namespace welter::bench {
 

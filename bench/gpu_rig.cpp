@@ -1,6 +1,6 @@
 #include <bit>
 
-#include "common/cuda_runtime.hpp"
+#include "base/cuda/runtime.hpp"
 #include "gpu_checks.hpp"
 #include "rig.hpp"
 

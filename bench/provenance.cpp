@@ -5,8 +5,8 @@
 #include <fstream>
 
 #ifdef WELTER_HAS_CUDA
-#include "common/cuda_runtime.hpp"
-#include "product/cublas.hpp"
+#include "base/cuda/runtime.hpp"
+#include "weights/linear/cublas.hpp"
 #endif
 
 namespace welter::bench {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "welter/synthetic.hpp"
+#include "base/synthetic.hpp"
 
 namespace welter::bench {
 namespace {

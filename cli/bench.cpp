@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <memory>
 
+#include "base/synthetic.hpp"
 #include "bench/model_cases.hpp"
 #include "bench/schedules.hpp"
 #include "commands.hpp"
 #include "options.hpp"
 #include "welter/error.hpp"
-#include "welter/synthetic.hpp"
 
 namespace welter::cli {
 namespace {

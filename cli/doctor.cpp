@@ -5,13 +5,13 @@
 #include <memory>
 #include <nlohmann/json.hpp>
 
+#include "base/driver.hpp"
+#include "base/synthetic.hpp"
 #include "commands.hpp"
-#include "cpu/kernels.hpp"
-#include "product/cublas.hpp"
 #include "terminal.hpp"
-#include "welter/driver.hpp"
+#include "weights/cpu/kernels.hpp"
+#include "weights/linear/cublas.hpp"
 #include "welter/plan.hpp"
-#include "welter/synthetic.hpp"
 
 namespace welter::cli {
 namespace {

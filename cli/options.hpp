@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "base/driver.hpp"
 #include "welter/bundle.hpp"
 #include "welter/device.hpp"
-#include "welter/driver.hpp"
 #include "welter/error.hpp"
 
 namespace welter::cli {

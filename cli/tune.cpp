@@ -5,11 +5,11 @@
 #include <memory>
 
 #include "commands.hpp"
+#include "load/budget.hpp"
 #include "options.hpp"
 #include "terminal.hpp"
-#include "welter/budget.hpp"
+#include "tune/tune.hpp"
 #include "welter/bundle.hpp"
-#include "welter/tune.hpp"
 
 namespace welter::cli {
 namespace {

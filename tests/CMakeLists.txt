@@ -8,6 +8,7 @@ function(welter_add_tests name)
   # Optimising assertion macros takes longer than it saves.
   target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
+  set_property(GLOBAL APPEND PROPERTY WELTER_TEST_PROGRAMS ${name})
 endfunction()
 
 include(GoogleTest)

@@ -8,8 +8,8 @@
 #include <cstdint>
 #include <span>
 
+#include "welter/bf16.hpp"
 #include "welter/device.hpp"
-#include "welter/matrix.hpp"
 
 #pragma GCC visibility push(default)
 namespace welter {

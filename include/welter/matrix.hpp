@@ -7,13 +7,11 @@
 #include <span>
 #include <string_view>
 
+#include "welter/bf16.hpp"
 #include "welter/device.hpp"
 
 #pragma GCC visibility push(default)
 namespace welter {
-
-/// The bits of one BF16 value.
-using Bf16 = std::uint16_t;
 
 /// How a matrix lies in memory. Built at load and never stored; docs/layouts.md draws each one.
 enum class Layout : std::int32_t { dense, palette, huffman, block };

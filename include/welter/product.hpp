@@ -55,7 +55,6 @@ Kernel parse_kernel(std::string_view name);
 
 /// As `Schedule::split`: persistent blocks take equal shares of the work, cutting in_features wherever two meet.
 inline constexpr std::int32_t kStreamK = 0;
-inline constexpr std::int32_t kEvenSplit = kStreamK;  ///< Another name for it.
 
 /// How one product runs. The CPU ignores all of it. `full_decode` ignores the fused kernel's fields.
 struct Schedule {

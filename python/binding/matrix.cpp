@@ -4,7 +4,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "binding.hpp"
-#include "welter/budget.hpp"
+#include "load/budget.hpp"
 
 namespace welter::python {
 namespace {

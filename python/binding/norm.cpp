@@ -1,4 +1,4 @@
-#include "welter/norm.hpp"
+#include "weights/norm.hpp"
 
 #include "binding.hpp"
 

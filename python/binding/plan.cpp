@@ -11,8 +11,8 @@
 #include <algorithm>
 
 #include "binding.hpp"
-#include "welter/budget.hpp"
-#include "welter/tune.hpp"
+#include "load/budget.hpp"
+#include "tune/tune.hpp"
 
 namespace welter::python {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/host_device.hpp"
 #include "bundle/limits.hpp"
 #include "bundle/text.hpp"
 #include "codec/dispatch.hpp"
-#include "common/host_device.hpp"
 
 namespace welter {
 namespace bundle {

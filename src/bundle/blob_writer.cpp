@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <array>
 
+#include "base/host_device.hpp"
 #include "bundle/base.hpp"
 #include "bundle/dtype.hpp"
 #include "codec/dispatch.hpp"
-#include "common/host_device.hpp"
 
 namespace welter {
 namespace bundle {

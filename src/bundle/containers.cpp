@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "base/host_device.hpp"
 #include "bundle/limits.hpp"
-#include "common/host_device.hpp"
 
 namespace welter::bundle {
 namespace {

@@ -1,9 +1,9 @@
 #include "bundle/excerpt.hpp"
 
+#include "base/host_device.hpp"
 #include "bundle/blob.hpp"
 #include "bundle/file_packer.hpp"
 #include "bundle/text.hpp"
-#include "common/host_device.hpp"
 
 namespace welter::bundle {
 

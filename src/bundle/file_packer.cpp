@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <array>
 
+#include "base/host_device.hpp"
 #include "bundle/base.hpp"
 #include "bundle/containers.hpp"
 #include "bundle/limits.hpp"
 #include "bundle/text.hpp"
 #include "codec/dispatch.hpp"
-#include "common/host_device.hpp"
 
 namespace welter::bundle {
 namespace {

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 
+#include "base/host_device.hpp"
 #include "bundle/blob.hpp"
 #include "bundle/limits.hpp"
 #include "bundle/safetensors.hpp"
 #include "codec/dispatch.hpp"
-#include "common/host_device.hpp"
 
 namespace welter::bundle {
 namespace {

@@ -1,1 +1,1 @@
-target_sources(welter PRIVATE c_api.cpp)
+welter_add_subject(c_api DEPENDS kv tune HEADERS welter.h SOURCES c_api.cpp)

@@ -5,8 +5,8 @@
 #include <array>
 #include <cstdio>
 
-#include "policy/merged.hpp"
-#include "welter/budget.hpp"
+#include "load/budget.hpp"
+#include "load/merged.hpp"
 #include "welter/kv_cache.hpp"
 #include "welter/linear.hpp"
 #include "welter/welter.h"

@@ -1,12 +1,12 @@
-target_sources(welter PRIVATE chunk.cpp delta_codec.cpp delta_plan.cpp dispatch.cpp float_codec.cpp float_plan.cpp
+target_sources(welter_storage PRIVATE chunk.cpp delta_codec.cpp delta_plan.cpp dispatch.cpp float_codec.cpp float_plan.cpp
                               ladder_codec.cpp levels.cpp kernels_portable.cpp rans.cpp zstd_codec.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(welter PRIVATE kernels_avx2.cpp kernels_avx512.cpp)
-  set_source_files_properties(kernels_avx2.cpp TARGET_DIRECTORY welter PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mbmi;-mbmi2")
-  set_source_files_properties(kernels_avx512.cpp TARGET_DIRECTORY welter PROPERTIES
+  target_sources(welter_storage PRIVATE kernels_avx2.cpp kernels_avx512.cpp)
+  set_source_files_properties(kernels_avx2.cpp TARGET_DIRECTORY welter_storage PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mbmi;-mbmi2")
+  set_source_files_properties(kernels_avx512.cpp TARGET_DIRECTORY welter_storage PROPERTIES
                               COMPILE_OPTIONS "-mavx512bw;-mavx512vl;-mavx512vbmi;-mavx512vbmi2;-mfma;-mbmi;-mbmi2")
 endif()
 
 find_library(ZSTD_LIBRARY zstd REQUIRED)
-target_include_directories(welter SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR})
-target_link_libraries(welter PRIVATE ${ZSTD_LIBRARY})
+target_include_directories(welter_storage SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR})
+target_link_libraries(welter_storage PRIVATE ${ZSTD_LIBRARY})

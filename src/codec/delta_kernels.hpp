@@ -5,8 +5,8 @@
 #include <immintrin.h>
 #endif
 
+#include "base/simd/vector.hpp"
 #include "codec/kernels.hpp"
-#include "simd/vector.hpp"
 
 namespace welter::codec {
 

@@ -1,6 +1,6 @@
 #include "codec/dispatch.hpp"
 
-#include "simd/dispatch.hpp"
+#include "base/simd/dispatch.hpp"
 
 namespace welter::codec {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/host_device.hpp"
+#include "base/host_device.hpp"
 
 namespace welter::codec {
 

@@ -7,8 +7,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "base/simd/vector.hpp"
 #include "codec/delta_kernels.hpp"
-#include "simd/vector.hpp"
 
 namespace welter::codec {
 

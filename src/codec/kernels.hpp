@@ -7,8 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/simd/isa.hpp"
 #include "codec/delta_format.hpp"
-#include "simd/isa.hpp"
 
 namespace welter::codec {
 

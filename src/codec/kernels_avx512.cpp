@@ -1,4 +1,4 @@
-#include "simd/avx512.hpp"
+#include "base/simd/avx512.hpp"
 // The instruction set comes before the kernels.
 #include "codec/generic_kernels.hpp"
 #include "codec/vector_rans.hpp"

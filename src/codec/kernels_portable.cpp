@@ -1,6 +1,6 @@
 #include <array>
 
-#include "simd/portable.hpp"
+#include "base/simd/portable.hpp"
 // The instruction set comes before the kernels.
 #include "codec/generic_kernels.hpp"
 

@@ -1,4 +1,4 @@
-#include "cuda/launch.hpp"
+#include "base/cuda/launch.hpp"
 #include "cuda/stored_decode.hpp"
 
 namespace welter::cuda {

@@ -1,4 +1,4 @@
-// Applying a stored difference chunk to its base with warps. It is written over layout/warp.hpp, so tests run it
+// Applying a stored difference chunk to its base with warps. It is written over simt/warp.hpp, so tests run it
 // without a GPU.
 //
 // First the stream is decoded, like a float chunk's, to symbols in the order of their classes. Then a warp takes each
@@ -104,7 +104,7 @@ class TileOfDifferences {
         bits[thread] += count_ones(place_of(row + thread, symbol).mask);
       });
     }
-    set_total(codec::kMaxClasses, layout::sum_over_lanes([&](int thread) { return bits[thread]; }));
+    set_total(codec::kMaxClasses, simt::sum_over_lanes([&](int thread) { return bits[thread]; }));
     bool is_sound = true;
     WELTER_UNROLL
     for (std::uint32_t index = 0; index < codec::kMaxClasses; ++index) {
@@ -189,7 +189,7 @@ class TileOfDifferences {
     });
   }
   [[nodiscard]] WELTER_HOST_DEVICE std::uint32_t total_before(std::uint32_t kind) const {
-    return layout::sum_over_lanes([&](int thread) {
+    return simt::sum_over_lanes([&](int thread) {
       std::uint32_t sum = 0;
       for (std::uint32_t tile = thread; tile < tile_; tile += kThreads) sum += totals_[kind * tiles_ + tile];
       return static_cast<int>(sum);

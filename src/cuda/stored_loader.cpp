@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/cuda/runtime.hpp"
 #include "codec/delta_codec.hpp"
 #include "codec/float_codec.hpp"
-#include "common/cuda_runtime.hpp"
 #include "cuda/stored_decode.hpp"
 
 namespace welter::cuda {

@@ -1,4 +1,4 @@
-// Decoding a stored float chunk with warps. It is written over layout/warp.hpp, so tests run it without a GPU.
+// Decoding a stored float chunk with warps. It is written over simt/warp.hpp, so tests run it without a GPU.
 //
 // A warp decodes one rANS stream to scratch memory, each thread taking four of its lanes. Then any number of threads
 // join symbols and tails into values.
@@ -6,8 +6,8 @@
 
 #include <cstddef>
 
+#include "base/simt/warp.hpp"
 #include "codec/float_format.hpp"
-#include "layout/warp.hpp"
 
 namespace welter::cuda {
 
@@ -39,11 +39,11 @@ WELTER_HOST_DEVICE std::uint32_t scratch_offset(const codec::FloatChunkMap& map,
 
 namespace stored {
 
-using layout::count_ones;
-using layout::for_lanes;
-using layout::lanes_before;
-using layout::lanes_where;
-using layout::PerLane;
+using simt::count_ones;
+using simt::for_lanes;
+using simt::lanes_before;
+using simt::lanes_where;
+using simt::PerLane;
 
 inline constexpr int kThreads = 32;
 inline constexpr int kParts = codec::kLanes / kThreads;

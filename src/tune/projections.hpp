@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "policy/merged.hpp"
+#include "load/merged.hpp"
 #include "welter/product.hpp"
 
 namespace welter {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "welter/budget.hpp"
-#include "welter/synthetic.hpp"
+#include "base/synthetic.hpp"
+#include "load/budget.hpp"
 
 namespace welter {
 namespace {

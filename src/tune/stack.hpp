@@ -3,8 +3,8 @@
 
 #include "tune/projections.hpp"
 #include "tune/stopwatch.hpp"
+#include "tune/tune.hpp"
 #include "welter/linear.hpp"
-#include "welter/tune.hpp"
 
 namespace welter {
 

@@ -3,7 +3,7 @@
 #include <chrono>
 
 #ifdef WELTER_HAS_CUDA
-#include "common/cuda_runtime.hpp"
+#include "base/cuda/runtime.hpp"
 #endif
 
 namespace welter {

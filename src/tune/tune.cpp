@@ -1,4 +1,4 @@
-#include "welter/tune.hpp"
+#include "tune/tune.hpp"
 
 #include <fmt/core.h>
 
@@ -8,7 +8,7 @@
 #include <set>
 
 #include "bundle/text.hpp"
-#include "scheduling/schedule_rule.hpp"
+#include "weights/schedule/schedule_rule.hpp"
 
 namespace welter {
 namespace {

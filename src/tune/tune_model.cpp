@@ -1,7 +1,7 @@
 #include <limits>
 
+#include "base/driver.hpp"
 #include "tune/stack.hpp"
-#include "welter/driver.hpp"
 
 namespace welter {
 

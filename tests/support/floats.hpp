@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "welter/synthetic.hpp"
+#include "base/synthetic.hpp"
 
 namespace welter::testing {
 

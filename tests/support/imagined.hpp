@@ -1,7 +1,7 @@
 // GPUs and matrices as the host sees them, for testing choices without either.
 #pragma once
 
-#include "layout/sections.hpp"
+#include "weights/layout/sections.hpp"
 #include "welter/matrix.hpp"
 
 namespace welter::testing {

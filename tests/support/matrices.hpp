@@ -5,8 +5,8 @@
 #include <numeric>
 #include <random>
 
+#include "base/synthetic.hpp"
 #include "support/on_device.hpp"
-#include "welter/synthetic.hpp"
 
 namespace welter::testing {
 

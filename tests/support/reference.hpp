@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "common/bf16.hpp"
+#include "base/bf16.hpp"
 #include "support/on_device.hpp"
 
 namespace welter::testing {

@@ -5,10 +5,10 @@
 #include <random>
 #include <thread>
 
+#include "load/budget.hpp"
 #include "support/checkpoints.hpp"
 #include "support/imagined.hpp"
-#include "welter/budget.hpp"
-#include "welter/tune.hpp"
+#include "tune/tune.hpp"
 
 namespace welter::testing {
 namespace {

@@ -1,0 +1,46 @@
+# Each folder of src/ is a subject: an object library that may include only its own headers and those of the subjects
+# that it depends on.
+
+# An object library that becomes part of libwelter.
+function(welter_add_objects target)
+  add_library(${target} OBJECT ${ARGN})
+  set_target_properties(${target} PROPERTIES
+    CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  set_property(GLOBAL APPEND PROPERTY WELTER_OBJECT_LIBRARIES ${target})
+endfunction()
+
+# Makes the target welter_NAME from the folder src/NAME.
+#   DEPENDS  the subjects below it. It may also use what those depend on.
+#   HEADERS  its public headers, in include/welter/.
+#   FOLDERS  other folders of src/ that belong to it.
+function(welter_add_subject name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "DEPENDS;HEADERS;FOLDERS;SOURCES")
+  set(target welter_${name})
+  welter_add_objects(${target} ${arg_SOURCES})
+
+  list(TRANSFORM arg_HEADERS PREPEND welter/)
+  set(visible ${name} ${arg_FOLDERS} ${arg_HEADERS})
+  foreach(below ${arg_DEPENDS})
+    target_link_libraries(${target} PUBLIC welter_${below})
+    get_target_property(inherited welter_${below} WELTER_VISIBLE)
+    list(APPEND visible ${inherited})
+  endforeach()
+  set_target_properties(${target} PROPERTIES WELTER_VISIBLE "${visible}")
+
+  # The compiler has one include path for all subjects, and the public headers of all lie in one folder. So the
+  # includes are checked by a step of the build that runs before the subject is compiled.
+  list(TRANSFORM arg_HEADERS PREPEND ${PROJECT_SOURCE_DIR}/include/ OUTPUT_VARIABLE files)
+  foreach(folder ${name} ${arg_FOLDERS})
+    set(path ${PROJECT_SOURCE_DIR}/src/${folder})
+    file(GLOB_RECURSE found CONFIGURE_DEPENDS ${path}/*.[ch]pp ${path}/*.cu ${path}/*.cuh)
+    list(APPEND files ${found})
+  endforeach()
+  set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/CheckIncludes.cmake)
+  add_custom_command(OUTPUT ${name}.checked
+    COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DSUBJECT=${name} "-DVISIBLE=${visible}" "-DFILES=${files}" -P ${script}
+    COMMAND ${CMAKE_COMMAND} -E touch ${name}.checked
+    DEPENDS ${files} ${script} COMMENT "Checking the includes of ${name}" VERBATIM)
+  add_custom_target(${target}_includes DEPENDS ${name}.checked)
+  add_dependencies(${target} ${target}_includes)
+endfunction()

@@ -1,1 +1,0 @@
-target_sources(welter PRIVATE cpu_attention.cpp kv_cache.cpp)

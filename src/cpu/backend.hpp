@@ -1,9 +1,0 @@
-#pragma once
-
-#include "layout/backend.hpp"
-
-namespace welter::cpu {
-
-const layout::Backend& backend();
-
-}  // namespace welter::cpu

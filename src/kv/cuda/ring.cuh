@@ -1,0 +1,74 @@
+// A warp's ring of pages in shared memory: filled by the copy engine where there is one, and otherwise by the lanes.
+#pragma once
+
+#include "base/cuda/ptx/ampere.cuh"
+#include "base/cuda/ptx/bulk_copy.cuh"
+#include "base/simt/bits.hpp"
+
+namespace welter::cuda {
+
+inline constexpr int kMostPageStages = 4;
+
+/// What follows a ring's stages.
+inline constexpr int kPageBarrierBytes = kMostPageStages * ptx::Barrier::kBytes;
+
+/// Each stage is filled, or skipped, before it is waited for. All lanes have left a stage before it is filled again.
+template <int StageBytes>
+class PageRing {
+ public:
+  [[nodiscard]] __device__ std::byte* at(int stage) const { return memory_ + stage * StageBytes; }
+
+#if __CUDA_ARCH__ >= 900
+  __device__ PageRing(std::byte* memory, int stages) : memory_(memory), stages_(stages) {
+    if (const int lane = threadIdx.x % simt::kLanes; lane < stages) barrier(lane).init(1);
+    ptx::publish_barriers();
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void fill(int stage, const std::byte* from) const {
+    __syncwarp();
+    if (ptx::elect()) {
+      barrier(stage).arrive_expecting(StageBytes);
+      ptx::bulk_copy(ptx::shared_address(at(stage)), from, StageBytes, barrier(stage), ptx::cache_policy(false));
+    }
+  }
+
+  __device__ void skip() const {}
+
+  __device__ __forceinline__ void wait(int stage, int lap) const {
+    barrier(stage).wait(lap % 2);
+    __syncwarp();
+  }
+
+ private:
+  [[nodiscard]] __device__ ptx::Barrier barrier(int stage) const {
+    return {ptx::shared_address(at(stages_)) + stage * ptx::Barrier::kBytes};
+  }
+#else
+  __device__ PageRing(std::byte* memory, int stages) : memory_(memory), stages_(stages) {}
+
+  __device__ __forceinline__ void fill(int stage, const std::byte* from) const {
+    const int lane_offset = threadIdx.x % simt::kLanes * 16;
+    std::byte* to = at(stage) + lane_offset;
+    from += lane_offset;
+#pragma unroll
+    for (int offset = 0; offset < StageBytes; offset += simt::kLanes * 16) {
+      if (offset + lane_offset < StageBytes) ptx::copy_async(to + offset, from + offset);
+    }
+    ptx::commit_copies();
+  }
+
+  __device__ void skip() const { ptx::commit_copies(); }
+
+  __device__ __forceinline__ void wait(int /*stage*/, int /*lap*/) const {
+    ptx::wait_for_copies<kMostPageStages - 1>(stages_ - 1);
+    __syncwarp();
+  }
+
+ private:
+#endif
+  std::byte* memory_;
+  int stages_;
+};
+
+}  // namespace welter::cuda

@@ -1,1 +1,0 @@
-target_sources(welter PRIVATE codebook.cpp sections.cpp)

@@ -1,1 +1,0 @@
-target_sources(welter PRIVATE linear.cpp pass.cpp)

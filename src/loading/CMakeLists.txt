@@ -1,1 +1,0 @@
-target_sources(welter PRIVATE inspect.cpp tensor_reader.cpp)

@@ -1,1 +1,0 @@
-target_sources(welter PRIVATE backend.cpp encode.cpp matrix.cpp)

@@ -1,1 +1,0 @@
-target_sources(welter PRIVATE budget.cpp merged.cpp)

@@ -1,5 +1,0 @@
-target_sources(welter PRIVATE decode_ahead.cpp norm.cpp product.cpp routing.cpp)
-if(WELTER_HAS_CUDA)
-  target_sources(welter PRIVATE cublas.cpp)
-  target_link_libraries(welter PRIVATE ${CMAKE_DL_LIBS})
-endif()

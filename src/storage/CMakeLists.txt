@@ -1,0 +1,6 @@
+welter_add_subject(storage DEPENDS base HEADERS bundle.hpp FOLDERS bundle codec cuda)
+add_subdirectory(../bundle bundle)
+add_subdirectory(../codec codec)
+if(WELTER_HAS_CUDA)
+  target_sources(welter_storage PRIVATE ../cuda/stored_decode.cu ../cuda/stored_loader.cpp)
+endif()

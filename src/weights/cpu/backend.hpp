@@ -1,0 +1,9 @@
+#pragma once
+
+#include "weights/layout/backend.hpp"
+
+namespace welter::cpu {
+
+const layout::Backend& backend();
+
+}  // namespace welter::cpu

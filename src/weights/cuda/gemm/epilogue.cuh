@@ -1,0 +1,79 @@
+// From accumulators in registers to outputs.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include "base/cuda/ptx/ampere.cuh"
+#include "weights/cuda/gemm/fragments.cuh"
+#include "weights/cuda/gemm/work.cuh"
+#include "weights/cuda/swiglu.cuh"
+
+namespace welter::cuda {
+
+/// The outputs of one multiplying thread: two neighbouring rows, by two tokens in every eight.
+class ThreadOutputs {
+ public:
+  __device__ __forceinline__ ThreadOutputs(const Output& output, const Work& work)
+      : output_(output), first_token_(work.first_token + threadIdx.x % 4 * 2), tokens_(work.end_token - first_token_) {
+    const int row = work.row_of(threadIdx.x);
+    column_ = gated() ? (row - work.first_row) / 2 : row - work.first_row;
+#pragma unroll
+    for (int index = 0; index < 2; ++index) {
+      has_row_[index] = row + index >= work.first_row && row + index < work.end_row;
+      const bool has_bias = has_row_[index] && output.bias != nullptr;
+      bias_[index] = has_bias ? __bfloat162float(__ushort_as_bfloat16(output.bias[row + index])) : 0.0F;
+    }
+  }
+
+  __device__ bool gated() const { return output_.epilogue == Epilogue::swiglu; }
+
+  /// Calls `visit` with the square, the token within the thread's two, and the two rows' rounded values.
+  template <int Tokens, class Visit>
+  __device__ __forceinline__ void for_pairs(const Accumulator<Tokens>& accumulator, const Visit& visit) const {
+#pragma unroll
+    for (int index = 0; index < 2 * Accumulator<Tokens>::kSquares; ++index) {
+      const float* values = accumulator.values + index / 2 * 4 + index % 2;
+      visit(index / 2, index % 2, __floats2bfloat162_rn(values[0] + bias_[0], values[2] + bias_[1]));
+    }
+  }
+
+  /// Straight to global memory: eight lanes hold sixteen neighbouring rows of a token, which is a whole 32-byte sector.
+  /// The accumulator's squares are those of the tile from `first_square` on, `square_step` apart, up to `end_square`.
+  template <int Tokens>
+  __device__ __forceinline__ void store(const Accumulator<Tokens>& accumulator, int first_square = 0,
+                                        int square_step = 1, int end_square = Tokens / 8) const {
+    const int tokens = min(tokens_, 8 * end_square);
+    Bf16* y = output_.y + first_token_ * output_.stride + column_;
+    const auto for_tokens = [&](const auto& store) {
+      for_pairs(accumulator, [&](int square, int second, __nv_bfloat162 pair) {
+        const int token = 8 * (first_square + square * square_step) + second;
+        store(token < tokens, y + token * output_.stride, pair);
+      });
+    };
+    const bool word_aligned = reinterpret_cast<std::uintptr_t>(y) % 4 == 0 && output_.stride % 2 == 0;
+    if (gated()) {
+      for_tokens([&](bool exists, Bf16* to, __nv_bfloat162 pair) {
+        ptx::store_if(exists && has_row_[1], to, __bfloat16_as_ushort(swiglu(pair)));
+      });
+    } else if (__all_sync(~0U, has_row_[0] && has_row_[1] && word_aligned)) {
+      for_tokens([](bool exists, Bf16* to, __nv_bfloat162 pair) {
+        ptx::store_if(exists, to, reinterpret_cast<const std::uint32_t&>(pair));
+      });
+    } else {
+      for_tokens([&](bool exists, Bf16* to, __nv_bfloat162 pair) {
+        ptx::store_if(exists && has_row_[0], to, __bfloat16_as_ushort(pair.x));
+        ptx::store_if(exists && has_row_[1], to + 1, __bfloat16_as_ushort(pair.y));
+      });
+    }
+  }
+
+ private:
+  const Output& output_;
+  int first_token_;
+  int tokens_;
+  int column_;
+  bool has_row_[2];
+  float bias_[2];
+};
+
+}  // namespace welter::cuda

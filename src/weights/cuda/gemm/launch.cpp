@@ -1,0 +1,124 @@
+#include "base/cuda/launch.hpp"
+
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+
+#include "weights/cuda/backend.hpp"
+#include "weights/cuda/gemm/kernels.hpp"
+
+namespace welter::cuda {
+namespace {
+
+/// Found through the runtime, so that the library does not link the driver.
+PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
+  static void* const function = [] {
+    void* found = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault),
+          "looking for the driver's tensor maps");
+    return found;
+  }();
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+/// Rows of `width` values, one for each token, which the engine moves in boxes with swizzled rows of 64 or 128 bytes.
+struct TokenRows {
+  const Bf16* first;
+  std::int64_t stride;
+  int width;
+  int tokens;
+
+  [[nodiscard]] CUtensorMap map(int box_width, int box_tokens) const {
+    const std::array sizes{static_cast<cuuint64_t>(width), static_cast<cuuint64_t>(tokens)};
+    const cuuint64_t stride_bytes = stride * sizeof(Bf16);
+    const std::array box{static_cast<cuuint32_t>(box_width), static_cast<cuuint32_t>(box_tokens)};
+    const std::array<cuuint32_t, 2> element_steps{1, 1};
+    CUtensorMap map;
+    const CUresult status =
+        tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<Bf16*>(first), sizes.data(),
+                             &stride_bytes, box.data(), element_steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                             box_width * sizeof(Bf16) == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (status != CUDA_SUCCESS) {
+      throw Error("the CUDA driver refused the address or stride of x or y (error " + std::to_string(status) + ")");
+    }
+    return map;
+  }
+};
+
+/// An expert's tokens end anywhere, so its boxes are small. Otherwise the matrix's end cuts the last box short.
+int output_box_tokens(const FusedArguments& arguments, int tile_tokens) {
+  constexpr int kVectorValues = 16 / sizeof(Bf16);
+  const Output& output = arguments.output;
+  const Groups& groups = arguments.groups;
+  const bool is_aligned = reinterpret_cast<std::uintptr_t>(output.y) % 16 == 0 && output.stride % kVectorValues == 0 &&
+                          output_width(groups.rows, output.epilogue) % kVectorValues == 0;
+  if (!is_wide(tile_tokens) || arguments.partition.split > 1 || !is_aligned) return 0;
+  if (groups.token_ends == nullptr) return box_tokens(tile_tokens);
+  return groups.rows % layout::kTileRows == 0 ? kMinTileTokens : 0;
+}
+
+TensorMaps tensor_maps(const FusedArguments& arguments, int tile_tokens, Device device) {
+  const DeviceGuard guard(device);
+  TensorMaps maps;
+  if (arguments.groups.token_ends == nullptr) {
+    const TokenRows x{arguments.x, arguments.x_stride, arguments.matrix.geometry.in_features, arguments.tokens};
+    maps.activations = x.map(layout::kStepColumns, box_tokens(tile_tokens));
+    const int last_tokens = arguments.tokens % box_tokens(tile_tokens);
+    maps.last_activations = last_tokens == 0 ? maps.activations : x.map(layout::kStepColumns, last_tokens);
+  }
+  if (const Output& output = arguments.output; output.box_tokens != 0) {
+    const TokenRows y{output.y, output.stride, output_width(arguments.groups.rows, output.epilogue), arguments.tokens};
+    maps.outputs = y.map(output_width(layout::kTileRows, output.epilogue), output.box_tokens);
+  }
+  return maps;
+}
+
+/// Spreads the clusters over y and z, each of which has a limit.
+dim3 grid_of(int cluster_blocks, const Partition& partition) {
+  const int layers = partition.gang_clusters > 1 ? partition.gangs : ceil_div(partition.gangs, 65535);
+  return {static_cast<unsigned>(cluster_blocks), static_cast<unsigned>(ceil_div(partition.clusters(), layers)),
+          static_cast<unsigned>(layers)};
+}
+
+}  // namespace
+
+int largest_cluster(Device device) {
+  const DeviceGuard guard(device);
+  const auto* kernel = reinterpret_cast<const void*>(wgmma_kernel(Layout::palette, kMaxInstructionTokens));
+  const int shared_bytes = gpu_properties(device).shared_bytes_per_block;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+        "raising a kernel's shared memory");
+  const cudaLaunchConfig_t config{
+      dim3(kMaxSplit), dim3(layout::kTileThreads), static_cast<std::size_t>(shared_bytes), nullptr, nullptr, 0};
+  int blocks = 0;
+  check(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config), "asking how large a cluster fits");
+  return std::clamp(blocks, 1, kMaxSplit);
+}
+
+void launch_fused(FusedArguments arguments, const Schedule& schedule, const Queue& queue) {
+  const Partition& partition = arguments.partition;
+  const int cluster = partition.blocks_per_item();
+  LaunchShape shape{grid_of(cluster, partition), block_threads(schedule), arguments.shared.total_bytes};
+
+  if (schedule.kernel == Kernel::wgmma) {
+    shape.clustered = cluster > 1;
+    shape.pdl = schedule.pdl;
+    const GpuProperties& gpu = gpu_properties(queue.device);
+    if (const int most = partition.most_blocks_on_an_sm(gpu.multiprocessors); shape.pdl && most != 0) {
+      shape.shared_bytes = std::max(shape.shared_bytes, gpu.shared_bytes_per_multiprocessor / (most + 1));
+    }
+    arguments.output.box_tokens = output_box_tokens(arguments, schedule.tile_tokens);
+    const bool is_grouped = arguments.groups.token_ends != nullptr;
+    if (is_grouped && is_wide(schedule.tile_tokens)) shape.threads += gathering_threads(schedule.tile_tokens);
+    launch((is_grouped ? experts_kernel : wgmma_kernel)(arguments.matrix.layout, schedule.tile_tokens), shape, queue,
+           tensor_maps(arguments, schedule.tile_tokens, queue.device), arguments);
+    return;
+  }
+  launch(mma_kernel(arguments.matrix.layout, schedule.tile_tokens), shape, queue, arguments);
+  if (partition.split > 1) {
+    launch(mma_reduction_kernel(schedule.tile_tokens), {grid_of(1, partition), shape.threads}, queue, arguments);
+  }
+}
+
+}  // namespace welter::cuda

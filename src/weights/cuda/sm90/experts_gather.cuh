@@ -1,0 +1,73 @@
+// The warps that fill the ring of activations for experts. The copy engine cannot gather, so each thread copies chunks.
+#pragma once
+
+#include "base/cuda/ptx/ampere.cuh"
+#include "weights/cuda/sm90/wgmma_block.cuh"
+
+namespace welter::cuda {
+
+template <class Block>
+class TokenGatherer {
+ public:
+  __device__ explicit TokenGatherer(const Block& block) : block_(block), ring_(block.activation_ring()) {}
+
+  __device__ __forceinline__ void run() {
+    block_.wait_for_barriers();
+    ptx::wait_for_previous_kernel();  // Even with no work, or this launch could end before that one.
+    block_.for_work([&](const Work& work) {
+      gather(work);
+      if (block_.is_split()) ptx::cluster_meet();
+    });
+    ptx::wait_for_all_copies();
+  }
+
+ private:
+  static constexpr int kThreads = gathering_threads(Block::kTokens);
+  static constexpr int kTokenChunks = kTokenStepBytes / kChunkBytes;
+  static constexpr int kTokensAtOnce = kThreads / kTokenChunks;
+  static constexpr int kTurns = Block::kTokens / kTokensAtOnce;
+  static_assert(kTokensAtOnce % 8 == 0, "a thread's tokens share one swizzle");
+
+  /// The rows of absent tokens keep whatever they hold: it reaches only outputs that are never stored.
+  __device__ __forceinline__ void gather(const Work& work) {
+    const FusedArguments& arguments = block_.arguments;
+    const int chunk = threadIdx.x % kTokenChunks;
+    const int own_token = threadIdx.x % kThreads / kTokenChunks;
+    const int tokens_on = min(work.end_token - work.first_token, Block::kTokens) - own_token;
+    const auto stride_chunks = static_cast<unsigned>(arguments.x_stride * sizeof(Bf16) / kChunkBytes);
+    unsigned starts[kTurns];
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int row = min(work.first_token + own_token + turn * kTokensAtOnce, work.end_token - 1);
+      starts[turn] = arguments.groups.source_of(row) * stride_chunks;
+    }
+
+    const int place = own_token * kTokenStepBytes + (chunk ^ own_token % 8) * kChunkBytes;
+#pragma unroll 1
+    for (int step = work.first_column_tile() * layout::kTileSteps; step < work.end_step; ++step, ring_.advance()) {
+      const int column = step * layout::kStepColumns + chunk * kChunkColumns;
+      const int bytes = min(max(arguments.matrix.geometry.in_features - column, 0), +kChunkColumns) * sizeof(Bf16);
+      const auto* from = reinterpret_cast<const uint4*>(arguments.x + (bytes > 0 ? column : 0));
+      const ptx::SharedAddress to = block_.address(block_.activations_offset(ring_.stage()) + place);
+      ring_.wait_until_empty();
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        ptx::copy_async_if(turn * kTokensAtOnce < tokens_on, to + turn * kTokensAtOnce * kTokenStepBytes,
+                           from + starts[turn], bytes);
+      }
+      ring_.full().arrive_after_copies();
+    }
+
+    // This is `lend_stages`, for a barrier that counts every thread.
+#pragma unroll 1
+    for (int lent = block_.stages_outputs(work) ? block_.consumers() : 0; lent > 0; --lent, ring_.advance()) {
+      ring_.wait_until_empty();
+      ring_.full().arrive();
+    }
+  }
+
+  const Block& block_;
+  Ring ring_;
+};
+
+}  // namespace welter::cuda

@@ -1,0 +1,60 @@
+// The Hopper kernel for a stack of experts. docs/kernels.md explains its design.
+#include "weights/cuda/gemm/kernels.hpp"
+#include "weights/cuda/sm90/experts_gather.cuh"
+#include "weights/cuda/sm90/wgmma_consumer.cuh"
+#include "weights/cuda/sm90/wgmma_loaders.cuh"
+
+namespace welter::cuda {
+namespace {
+
+/// With wide tiles, the gatherers are a warpgroup of their own, and hold an address for each of 16 tokens.
+constexpr int kGathererRegisters = 56;
+
+template <class Code>
+constexpr int start_registers(int tokens) {
+  return is_wide(tokens) ? 128 : WgmmaWidths::of<Code>().registers(tokens);
+}
+
+template <class Code>
+constexpr int expert_consumer_registers(int tokens) {
+  if (!is_wide(tokens)) return consumer_registers(WgmmaWidths::of<Code>(), tokens);
+  return (4 * start_registers<Code>(tokens) - kLoaderRegisters - kGathererRegisters) / 2;
+}
+
+template <class Code, int Tokens>
+__global__ void __maxnreg__(start_registers<Code>(Tokens))
+    fused_experts(const __grid_constant__ TensorMaps maps, const __grid_constant__ FusedArguments arguments) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  using Block = WgmmaBlock<Code, Tokens, true>;
+  const Block block{arguments, memory};
+  const int loader_warp = block.warp - block.consumers() * layout::kStrips;
+  if (block.warp > 0 && loader_warp < 0 && ptx::elect()) block.init_barriers();
+  __syncwarp();
+  // In this order, so that the routing is settled for whichever kernel starts next.
+  if (!arguments.groups.is_settled) ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+
+  if (loader_warp < 0) {
+    block.wait_for_barriers();
+    ptx::grow_registers<expert_consumer_registers<Code>(Tokens)>();
+    WgmmaConsumer(block).run();
+  } else if (is_wide(Tokens) && loader_warp >= layout::kStrips) {
+    ptx::shrink_registers<kGathererRegisters>();
+    TokenGatherer(block).run();
+  } else {
+    ptx::shrink_registers<kLoaderRegisters>();
+    if (!is_wide(Tokens) && loader_warp >= 2) return TokenGatherer(block).run();
+    WgmmaLoader(block).run(loader_warp, maps);
+  }
+}
+
+}  // namespace
+
+WgmmaKernel experts_kernel(Layout layout, int tile_tokens) {
+  return layout::with_code(layout, [&]<class Code>(Code /*code*/) {
+    return with_tile_tokens<kWideExpertTokens, has_expert_width>(
+        tile_tokens, [](auto tokens) { return &fused_experts<Code, decltype(tokens)::value>; });
+  });
+}
+
+}  // namespace welter::cuda

@@ -1,0 +1,139 @@
+// What all warps of a block of the Hopper kernel share: its memory, its rings and its list of work.
+#pragma once
+
+#include "weights/cuda/gemm/fragments.cuh"
+#include "weights/cuda/gemm/work.cuh"
+#include "weights/cuda/sm90/ring.cuh"
+
+namespace welter::cuda {
+
+template <class TileCode, int Tokens, bool Grouped = false>
+struct WgmmaBlock {
+  using Code = TileCode;
+  static constexpr int kTokens = Tokens;
+  static constexpr bool kGrouped = Grouped;
+  static constexpr int kActivationStageBytes = Tokens * kTokenStepBytes;
+  static constexpr int kActivationBarriers = kMaxStages * Ring::kStageBarrierBytes;
+  static constexpr int kOutputBarriers = kActivationBarriers + kMaxActivationStages * Ring::kStageBarrierBytes;
+  static constexpr int kTableBarrier = kOutputBarriers + kMaxActivationStages * ptx::Barrier::kBytes;
+
+  const FusedArguments& arguments;
+  std::byte* memory;
+  /// The shuffle proves to the compiler that all lanes agree. It keeps the rings in uniform registers only while it
+  /// can prove that of every branch that ends an item's work, and the main loop is an eighth longer when it cannot.
+  const int warp = __shfl_sync(~0U, threadIdx.x / simt::kLanes, 0);
+
+  __device__ ptx::SharedAddress address(int offset) const { return ptx::shared_address(memory) + offset; }
+  __device__ int consumers() const { return arguments.partition.consumers; }
+  __device__ bool is_split() const { return !(Grouped && is_wide(Tokens)) && arguments.partition.split > 1; }
+  __device__ int sharers() const { return is_wide(Tokens) && !Grouped ? arguments.partition.sharers : 1; }
+  __device__ bool multicasts() const { return sharers() > 1; }
+
+  /// The grid's x is the rank in a cluster, and y and z together count clusters. With gangs, z counts those.
+  __device__ static int rank() { return blockIdx.x; }
+  __device__ static int cluster() { return blockIdx.z * gridDim.y + blockIdx.y; }
+  __device__ int gang() const { return arguments.partition.gang_clusters > 1 ? blockIdx.z : cluster(); }
+  __device__ int place_in_gang() const { return arguments.partition.gang_clusters > 1 ? blockIdx.y : 0; }
+
+  /// Whether the work runs to the end of its rows, so that this block stores its outputs.
+  __device__ bool finishes(const Work& work) const { return work.end_step == arguments.matrix.geometry.steps(); }
+  /// Whether the outputs leave through the ring of activations; see wgmma_outputs.cuh.
+  __device__ bool stages_outputs(const Work& work) const {
+    if constexpr (Grouped) return is_wide(Tokens) && is_wide(work.end_token - work.first_token);
+    return is_wide(Tokens) && !is_split() && finishes(work);
+  }
+
+  __device__ Ring weight_ring() const { return {address(0), arguments.shared.stages}; }
+  __device__ Ring activation_ring() const { return {address(kActivationBarriers), arguments.shared.activation_stages}; }
+  __device__ ptx::Barrier outputs_staged(int stage) const {
+    return {address(kOutputBarriers + stage * ptx::Barrier::kBytes)};
+  }
+  __device__ ptx::Barrier table_landed() const { return {address(kTableBarrier)}; }
+  __device__ ptx::Barrier partials_landed() const { return {address(kTableBarrier + ptx::Barrier::kBytes)}; }
+
+  __device__ WeightStage<Code> weight_stage() const { return {consumers(), arguments.shared.slot_bytes}; }
+  __device__ int weights_offset(int stage) const {
+    return arguments.shared.weights + stage * arguments.shared.stage_bytes;
+  }
+  __device__ int activations_offset(int stage) const {
+    return arguments.shared.activations + stage * kActivationStageBytes;
+  }
+
+  /// Setting up a barrier takes some 25 ns, one at a time in a warp. So the consumers' warps but the first share them
+  /// out, while the loaders find their first work.
+  __device__ __forceinline__ void init_barriers() const {
+    const int warps = consumers() * layout::kStrips;
+    const int setters = warps - 1;
+    weight_ring().init(setters - warp, setters, Code::kHasTails ? 1 + consumers() : 1, warps * simt::kLanes);
+    activation_ring().init(warp - 1, setters, Grouped ? gathering_threads(Tokens) : 1, sharers() * warps);
+    if (is_wide(Tokens) && !is_split()) {
+#pragma unroll 1
+      for (int stage = setters - warp; stage < arguments.shared.activation_stages; stage += setters) {
+        outputs_staged(stage).init(warps * simt::kLanes);
+      }
+    }
+    if (warp == 1) table_landed().init(1);
+    if (warp == 2) partials_landed().init(1);
+    ptx::publish_barriers();
+  }
+  /// Every warp calls the first once. One that uses its partner's barriers then calls the second.
+  __device__ __forceinline__ void wait_for_barriers() const { ptx::wait_for_threads(0, blockDim.x); }
+  __device__ __forceinline__ void wait_for_partner() const {
+    if (multicasts()) ptx::cluster_wait();
+  }
+
+  /// How far a warp is in the block's work: whole jobs, and then its share from the end backwards. So the part that
+  /// another block has to wait for comes first.
+  struct Cursor {
+    int whole_job;
+    int share_end;
+  };
+
+  __device__ Cursor first_cursor() const { return {gang(), arguments.partition.share_start(gang() + 1)}; }
+
+  __device__ bool has_work(const Cursor& cursor) const {
+    return cursor.whole_job < arguments.partition.whole_jobs ||
+           cursor.share_end > arguments.partition.share_start(gang());
+  }
+
+  __device__ __forceinline__ Work take_work(Cursor& cursor) const {
+    const Partition& partition = arguments.partition;
+    const unsigned column_tiles = arguments.matrix.geometry.column_tiles();
+    const bool is_whole = cursor.whole_job < partition.whole_jobs;
+    const int shared_job = is_whole ? 0 : partition.by_column_tiles.divide(cursor.share_end - 1);
+    const int job = is_whole ? cursor.whole_job : partition.whole_jobs + shared_job;
+    Work work = find_work<Tokens, false>(arguments, job * partition.gang_clusters + place_in_gang(), rank());
+    if (is_whole) {
+      cursor.whole_job += partition.gangs;
+    } else {
+      const int job_start = shared_job * column_tiles;
+      work.first_step = max(partition.share_start(gang()) - job_start, 0) * layout::kTileSteps;
+      work.end_step = min((cursor.share_end - job_start) * layout::kTileSteps, work.end_step);
+      cursor.share_end = job_start;
+    }
+    return work;
+  }
+
+  /// Calls `body` with each piece of the block's work in turn. Every warp walks the same list.
+  template <class Body>
+  __device__ __forceinline__ void for_work(const Body& body) const {
+    if constexpr (Grouped) {
+#pragma unroll 1
+      for (int item = cluster(); item < arguments.partition.whole_jobs; item += arguments.partition.gangs) {
+        const Work work = find_work<Tokens>(arguments, item, rank());
+        if (work.first_token >= work.end_token) break;  // The host knows only a bound on the items.
+        body(work);
+        __syncwarp();
+      }
+    } else {
+#pragma unroll 1
+      for (Cursor cursor = first_cursor(); has_work(cursor);) {
+        const Work work = take_work(cursor);
+        if (work.first_token < work.end_token) body(work);
+        __syncwarp();
+      }
+    }
+  }
+};
+
+}  // namespace welter::cuda

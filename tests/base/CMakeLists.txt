@@ -1,0 +1,1 @@
+welter_add_tests(base_test base_test.cpp)

@@ -1,1 +1,0 @@
-welter_add_tests(common_test common_test.cpp)

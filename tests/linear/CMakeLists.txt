@@ -1,1 +1,0 @@
-welter_add_tests(linear_test linear_test.cpp)

@@ -1,6 +1,0 @@
-welter_add_tests(product_test product_test.cpp)
-target_link_libraries(product_test PRIVATE OpenMP::OpenMP_CXX)
-if(WELTER_HAS_CUDA)
-  target_sources(product_test PRIVATE decode_ahead_test.cpp graph_test.cpp)
-  target_link_libraries(product_test PRIVATE welter_cuda_runtime)
-endif()

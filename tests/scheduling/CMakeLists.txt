@@ -1,1 +1,0 @@
-welter_add_tests(scheduling_test schedule_test.cpp)

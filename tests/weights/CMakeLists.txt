@@ -1,0 +1,3 @@
+foreach(folder layout cpu matrix schedule linear)
+  add_subdirectory(${folder})
+endforeach()

@@ -1,0 +1,6 @@
+welter_add_tests(linear_test product_test.cpp)
+target_link_libraries(linear_test PRIVATE OpenMP::OpenMP_CXX)
+if(WELTER_HAS_CUDA)
+  target_sources(linear_test PRIVATE graph_test.cpp)
+  target_link_libraries(linear_test PRIVATE welter_cuda_runtime)
+endif()

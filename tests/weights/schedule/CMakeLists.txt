@@ -1,0 +1,1 @@
+welter_add_tests(schedule_test schedule_test.cpp)
