@@ -15,7 +15,8 @@ bin=build/versions/$end/bin
 test -x "$bin/python" || .venv/bin/python -m venv --without-pip "$bin/.."
 mapfile -t wanted < <(.venv/bin/python -c "
 from runpy import run_path
-for name, ends in run_path('python/welter/_versions.py')['RANGES'].items(): print('$form'.format(name, *ends))")
+for name, ends in run_path('python/welter/_versions.py')['RANGES'].items():
+    if name != 'vllm': print('$form'.format(name, *ends))")
 .venv/bin/uv pip install --quiet --system-certs --upgrade --python "$bin/python" "${wanted[@]}" \
   sentence-transformers torchao pytest matplotlib xxhash zstandard --editable . -C wheel.cmake=false
 .venv/bin/uv pip list --quiet --python "$bin/python" | grep -E '^(torch|transformers|accelerate|diffusers|peft) '

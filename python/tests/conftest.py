@@ -47,6 +47,8 @@ def cached_repository(tmp_path, monkeypatch):
     """Takes the Hub's client offline, and puts a folder in its cache as a download would."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
 
     def add(name, folder):
         root, commit = tmp_path / "hub" / f"models--{name.replace('/', '--')}", "1" * 40

@@ -13,7 +13,7 @@ import welter
 import welter.torch as wt
 from support import activations, assert_same_bits
 from welter import _core, _hub, cli
-from welter.torch._files import stored_tensors
+from welter.torch.files import stored_tensors
 
 
 @pytest.fixture
@@ -146,10 +146,11 @@ def test_a_base_from_the_hub_is_found_in_another_machines_cache(family, tmp_path
     )
     subprocess.run([cli.NATIVE_PROGRAM, *arguments], check=True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str((tmp_path / "hub").rename(tmp_path / "other")))
-    assert welter.verify(tmp_path / "delta", family[1])["base_sha256"]
+    assert welter.unpack(tmp_path / "delta", tmp_path / "restored")["base_sha256"]
+    assert welter.verify(tmp_path / "delta", tmp_path / "restored", base=base)
 
 
-def test_a_shard_from_the_hub_brings_its_manifest_and_the_files_that_it_shares_with(family, tmp_path, monkeypatch):
+def test_a_shard_that_is_loaded_from_the_hub_brings_the_files_that_it_shares_with(family, tmp_path, monkeypatch):
     shutil.copy(family[0] / "model.safetensors", family[0] / "consolidated.safetensors")
     welter.pack(family[0], tmp_path / "remote")
     (snapshot := tmp_path / "hub/models--owner--model/snapshots" / ("1" * 40)).mkdir(parents=True)
@@ -161,8 +162,10 @@ def test_a_shard_from_the_hub_brings_its_manifest_and_the_files_that_it_shares_w
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     (snapshot / "model.safetensors").symlink_to(shutil.copy(tmp_path / "remote/model.safetensors", tmp_path / "blob"))
     expected = safetensors.torch.load_file(family[0] / "model.safetensors")["w"]
-    assert_same_bits(wt.load_file(snapshot / "model.safetensors")["w"], expected)
-    assert {path.name for path in snapshot.iterdir()} == {path.name for path in (tmp_path / "remote").iterdir()}
+    with pytest.raises(welter.Error, match=r"consolidated\.safetensors"):
+        wt.load_file(snapshot / "model.safetensors")
+    stored = stored_tensors([snapshot / "model.safetensors"], download=True)
+    assert_same_bits(stored["w"].read(torch.device("cpu")), expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*(is incomplete|opaque bytes)")

@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 
 import welter
 from support import activations, assert_same_bits, flip_bit
-from welter.torch._deferred import defer
-from welter.torch._files import stored_tensors
+from welter.torch.deferred import defer
+from welter.torch.files import stored_tensors
 
 VIEWS = {
     "whole": lambda tensor: tensor,

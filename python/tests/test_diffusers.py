@@ -1,5 +1,6 @@
 import copy
 import json
+import shutil
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from peft import LoraConfig
 import welter
 import welter.torch as wt
 from support import assert_near, assert_same_bits, assert_same_weights, packed_names, save_and_pack, watch_decoded_bytes
-from welter.torch._files import StoredTensor
+from welter.torch.files import StoredTensor
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -16,6 +17,11 @@ diffusers = pytest.importorskip("diffusers")
 def small_transformer():
     options = {"num_attention_heads": 4, "attention_head_dim": 64, "out_channels": 4, "num_layers": 1, "sample_size": 8}
     return diffusers.DiTTransformer2DModel(**options).eval()
+
+
+def small_sd3():
+    options = {"num_layers": 1, "attention_head_dim": 64, "num_attention_heads": 4, "caption_projection_dim": 256}
+    return diffusers.SD3Transformer2DModel(**options, joint_attention_dim=8, pooled_projection_dim=8).bfloat16()
 
 
 def load(folder, **options):
@@ -78,13 +84,55 @@ def test_a_cast_model_is_an_ordinary_one(dit, tmp_path):
         assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
 
 
+@pytest.mark.parametrize("source", [0, 1], ids=["ordinary", "bundle"])
+def test_from_pretrained_takes_a_config(source, dit, tmp_path):
+    model = load(dit[source], quantization_config=wt.WelterConfig("huffman", exact=True, only="*.attn1.to_q"))
+    assert packed_names(model) == {"transformer_blocks.0.attn1.to_q.weight"}
+    assert model.transformer_blocks[0].attn1.to_q.layout == "huffman"
+    assert_same_bits(output_of(model), output_of(load(dit[0])))
+    model.save_pretrained(tmp_path)
+    assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
+
+
+@pytest.mark.parametrize("source", [0, 1], ids=["ordinary", "bundle"])
+def test_from_single_file_takes_a_config(source, tmp_path):
+    original = small_sd3()
+    folder = save_and_pack(original, tmp_path)[source]
+    options = {"config": str(folder), "torch_dtype": torch.bfloat16, "quantization_config": wt.WelterConfig()}
+    model = type(original).from_single_file(str(folder / "diffusion_pytorch_model.safetensors"), **options)
+    assert "transformer_blocks.0.attn.to_q.weight" in packed_names(model)
+    assert_same_weights(model, original)
+
+
+def test_a_budget_is_met(dit):
+    sizes = [wt.weight_bytes(load(dit[1], quantization_config=wt.WelterConfig(name))) for name in ("huffman", "auto")]
+    assert sizes[0] < wt.weight_bytes(load(dit[1], quantization_config=wt.WelterConfig(memory=sum(sizes) // 2)))
+    assert wt.weight_bytes(load(dit[0], quantization_config=wt.WelterConfig(memory=sum(sizes) // 2))) <= sum(sizes) // 2
+
+
+def test_a_delta_loads_from_a_base_that_has_moved(dit, tmp_path):
+    tuned = load(dit[0])
+    tuned.transformer_blocks[0].attn1.to_q.weight.data[0] += 1
+    tuned.save_pretrained(tmp_path / "tuned")
+    welter.pack(tmp_path / "tuned", tmp_path / "delta", base=shutil.copytree(dit[0], tmp_path / "base"))
+    moved = (tmp_path / "base").rename(tmp_path / "moved")
+    assert_same_weights(load(tmp_path / "delta", quantization_config=wt.WelterConfig(base=moved)), tuned)
+
+
+def test_torchao_quantises_a_bundle_as_it_does_the_original(dit):
+    int8 = pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig
+    reference, model = (load(folder, quantization_config=diffusers.TorchAoConfig(int8(version=2))) for folder in dit)
+    assert type(model.transformer_blocks[0].attn1.to_q.weight).__name__ == "Int8Tensor"
+    assert_same_bits(output_of(model), output_of(reference))
+    assert packed_names(load(dit[1]))
+
+
 def test_waiving_mismatched_sizes_loses_no_weight(dit):
     assert_same_weights(load(dit[1], ignore_mismatched_sizes=True), load(dit[0]))
 
 
 def test_a_packed_lora_loads(tmp_path):
-    options = {"num_layers": 1, "attention_head_dim": 64, "num_attention_heads": 4, "caption_projection_dim": 256}
-    base = diffusers.SD3Transformer2DModel(**options, joint_attention_dim=8, pooled_projection_dim=8).bfloat16()
+    base = small_sd3()
     tuned = copy.deepcopy(base)
     tuned.add_adapter(LoraConfig(r=64, target_modules=["to_q"], init_lora_weights=False))
     tuned.save_lora_adapter(tmp_path / "lora")

@@ -27,7 +27,7 @@ def test_a_library_outside_the_declared_range_is_named_with_its_remedy(tmp_path)
     (tmp_path / "torch-2.7.0.dist-info" / "METADATA").write_text("Name: torch\nVersion: 2.7.0\n")
     result = run(sys.executable, "-m", "welter", "doctor", PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
     assert result.returncode == 1
-    assert "PROBLEM: 2.7.0 is not supported: pip install 'torch" in result.stdout and ">=2.8" in result.stdout
+    assert "PROBLEM: Welter does not work with torch 2.7.0: run `pip install 'torch>=2.8" in result.stdout
 
 
 @needs_cuda_build

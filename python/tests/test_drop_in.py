@@ -1,12 +1,7 @@
 """Bundles in the hands of other libraries' loaders, savers and trainers."""
 
 import json
-import os
-import pickle
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import accelerate
 import peft
@@ -28,18 +23,11 @@ from support import (
     save_and_pack,
     small_model,
 )
-from welter import _hook, _versions
+from welter import _core
 
 load = AutoModelForCausalLM.from_pretrained
 EXACT = {"quantization_config": wt.WelterConfig(exact=True)}
 ROWS = [{"input_ids": row, "labels": row} for row in random_tokens()]
-
-
-def run_python(code, *arguments, **environment):
-    """Runs `welter.pth` first, as Python does where the package is installed."""
-    start = f"import site; site.addpackage({str(Path(welter.__file__).parents[1])!r}, 'welter.pth', set())\n"
-    command = [sys.executable, "-c", start + code, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | environment)
 
 
 def config_in(folder):
@@ -53,46 +41,6 @@ def trainer_of(model, folder, **options):
 
 def with_lora(model):
     return peft.get_peft_model(model, peft.LoraConfig(r=64, target_modules="all-linear", init_lora_weights=False))
-
-
-def test_a_bundle_loads_without_the_import_and_nothing_else_imports_welter(llama):
-    code = """
-import sys
-assert not {"torch", "welter"} & set(sys.modules)
-import transformers
-from transformers import AutoModelForCausalLM
-original = AutoModelForCausalLM.from_pretrained(sys.argv[1]).lm_head.weight
-assert "welter" not in sys.modules and hasattr(transformers.PreTrainedModel.save_pretrained, "__wrapped__")
-weight = AutoModelForCausalLM.from_pretrained(sys.argv[2]).lm_head.weight
-print(type(weight).__name__, weight.equal(original), "diffusers" in sys.modules)
-"""
-    result = run_python(code, *llama)
-    assert result.stdout.split() == ["PackedTensor", "True", "False"], result.stderr
-
-
-def test_torch_load_can_still_be_sent_to_another_process():
-    assert pickle.loads(pickle.dumps(torch.load)) is torch.load
-
-
-def test_the_hook_can_be_turned_off():
-    code = "import sys; print('welter._hook' in sys.modules)"
-    assert [run_python(code, WELTER_NO_HOOK=value).stdout.strip() for value in ("", "1")] == ["True", "False"]
-
-
-def test_an_old_pytorch_gets_one_sentence(tmp_path):
-    (tmp_path / "torch.py").write_text("__version__ = '2.7.1+cu126'")
-    code = "import sys; sys.path.insert(0, sys.argv.pop(1))\n"
-    command = run_python(code + "from welter.cli import main; main()", tmp_path, "chat", "bundle").stderr
-    assert command == "welter: Welter does not work with torch 2.7.1+cu126: run `pip install 'torch>=2.8,<3'`.\n"
-    assert run_python(code + "import welter.torch", tmp_path).stderr.endswith(command.removeprefix("welter: "))
-
-
-def test_the_package_declares_the_ranges_that_it_checks():
-    declared = (Path(__file__).parents[2] / "pyproject.toml").read_text()
-    for name, (lowest, too_new) in _versions.RANGES.items():
-        assert f'"{name}>={lowest},<{too_new}"' in declared
-        assert _versions.complaint(name, f"{lowest}.0.dev0") is None
-        assert _versions.complaint(name, f"{too_new}.0.0") and _versions.complaint(name, "0.9.0")
 
 
 @pytest.mark.parametrize("options", [{}, {"ignore_mismatched_sizes": True}, {"disable_mmap": True}], ids=str)
@@ -139,7 +87,7 @@ def test_a_delta_loads_from_where_its_base_was_or_is(llama, tmp_path):
     with wt.safe_open(delta / "model.safetensors", base=moved) as file:
         assert_same_bits(file.get_tensor("model.embed_tokens.weight"), tuned.lm_head.weight)
     model.save_pretrained(tmp_path / "saved")
-    assert "base" not in config_in(tmp_path / "saved")["quantization_config"]
+    assert "quantization_config" not in config_in(tmp_path / "saved")
 
 
 def test_a_pipeline_that_shares_files_is_saved_over(llama, tmp_path):
@@ -149,16 +97,14 @@ def test_a_pipeline_that_shares_files_is_saved_over(llama, tmp_path):
     welter.pack(tmp_path / "both", bundle := tmp_path / "bundle")
     small_model().save_pretrained(bundle / "first")
     for part in ("second", "third"):
-        assert not _hook.is_packed(bundle / part / "model.safetensors")
+        assert not _core.is_bundle(bundle / part / "model.safetensors")
         assert_same_weights(load(bundle / part), load(llama[0]))
 
 
-def test_trainer_evaluates_a_bundle_and_says_what_it_would_not_train(llama, tmp_path):
-    trainer = trainer_of(load(llama[1], **EXACT), tmp_path, max_steps=1, save_strategy="no")
+def test_trainer_evaluates_a_bundle(llama, tmp_path):
+    trainer = trainer_of(load(llama[1], **EXACT), tmp_path)
     expected = trainer_of(load(llama[0]), tmp_path).evaluate(ROWS)["eval_loss"]
     assert trainer.evaluate(ROWS)["eval_loss"] == trainer.predict(ROWS).metrics["test_loss"] == expected
-    with pytest.warns(UserWarning, match="frozen"):
-        trainer.train()
 
 
 UNPACKINGS = {
@@ -194,7 +140,7 @@ def test_save_pretrained_writes_a_bundle_and_writes_over_one(llama, tmp_path):
     model.model.norm.weight.data += 1
     for as_bundle in (False, True, True):
         model.save_pretrained(folder, bundle=as_bundle)
-        assert (folder / "welter.manifest").exists() == as_bundle == _hook.is_packed(folder / "model.safetensors")
+        assert (folder / "welter.manifest").exists() == as_bundle == _core.is_bundle(folder / "model.safetensors")
         assert not as_bundle or welter.verify(folder)
         assert_same_weights(load(folder), model)
     assert (folder / "notes.txt").read_text() == "mine" and list(tmp_path.iterdir()) == [folder]
@@ -206,7 +152,7 @@ def test_a_checkpoint_in_a_bundles_folder_leaves_the_bundle_packed(llama, tmp_pa
     folder = shutil.copytree(llama[1], tmp_path / "bundle")
     (folder / "checkpoint-1").mkdir()
     load(folder).save_pretrained(folder / "checkpoint-1")
-    assert _hook.is_packed(folder / "model.safetensors") and welter.verify(folder)
+    assert _core.is_bundle(folder / "model.safetensors") and welter.verify(folder)
 
 
 def test_save_pretrained_saves_the_state_that_it_is_given(llama, tmp_path):
@@ -229,7 +175,7 @@ def test_preparing_for_kbit_training_keeps_the_weights_packed(from_bundle, llama
 def test_a_packed_adapter_loads_in_each_way(llama, tmp_path):
     tuned = with_lora(load(llama[0]))
     tuned.save_pretrained(tmp_path / "adapter", bundle=True)
-    assert _hook.is_packed(tmp_path / "adapter" / "adapter_model.safetensors")
+    assert _core.is_bundle(tmp_path / "adapter" / "adapter_model.safetensors")
     injected = load(llama[1])
     injected.load_adapter(tmp_path / "adapter")
     assert_near(logits_of(injected), logits_of(tuned))

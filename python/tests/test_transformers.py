@@ -7,7 +7,14 @@ from unittest import mock
 import pytest
 import safetensors.torch
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    FineGrainedFP8Config,
+    TorchAoConfig,
+    modeling_utils,
+)
 from transformers.quantizers import AutoQuantizationConfig
 
 import welter
@@ -27,7 +34,7 @@ from support import (
     small_model,
     watch_decoded_bytes,
 )
-from welter.torch._files import StoredTensor
+from welter.torch.files import StoredTensor
 
 load = AutoModelForCausalLM.from_pretrained
 EXACT = {"quantization_config": wt.WelterConfig(exact=True)}
@@ -105,7 +112,7 @@ def test_an_ordinary_checkpoint_is_packed_as_it_loads(device, llama):
 
 @pytest.mark.parametrize("merge", [False, True])
 @pytest.mark.parametrize("architecture", ["gemma", "gpt2", "mixtral"])
-def test_a_saved_model_reloads_packed(device, architecture, merge, tmp_path):
+def test_an_export_is_an_ordinary_model_that_can_be_packed_again(device, architecture, merge, tmp_path):
     original, bundle = save_and_pack(small_model(architecture), tmp_path)
     load(bundle, device_map=device, quantization_config=wt.WelterConfig(merge=merge)).save_pretrained(
         tmp_path / "saved"
@@ -115,7 +122,7 @@ def test_a_saved_model_reloads_packed(device, architecture, merge, tmp_path):
     welter.pack(tmp_path / "saved", tmp_path / "repacked")
     for folder in ("saved", "repacked"):
         model = load(tmp_path / folder)
-        assert packed_names(model)
+        assert bool(packed_names(model)) == (folder == "repacked")
         assert_same_weights(model, load(original))
 
 
@@ -184,14 +191,28 @@ def test_other_quantisers_get_their_own_settings(method):
 
 
 def test_a_quantised_text_part_is_not_taken_for_bf16(llama):
-    config = AutoConfig.from_pretrained(llama[1])
-    text = AutoConfig.from_pretrained(llama[0])
+    config, text = AutoConfig.from_pretrained(llama[1]), AutoConfig.from_pretrained(llama[0])
     text.quantization_config = {"quant_method": "fp8"}
-    with (
-        mock.patch.object(type(config), "get_text_config", return_value=text),
-        pytest.raises(welter.Error, match=r"'fp8'.*config="),
-    ):
-        load(llama[1], config=config)
+    with mock.patch.object(type(config), "get_text_config", return_value=text):
+        quantizer, *_ = modeling_utils.get_hf_quantizer(config, FineGrainedFP8Config(dequantize=True), None, True, {})
+    assert quantizer.quantization_config.quant_method == "fp8" and quantizer.pre_quantized
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "mixtral"])
+def test_torchao_quantises_a_bundle_as_it_does_the_original(architecture, tmp_path):
+    int8 = pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig
+    folders = save_and_pack(small_model(architecture), tmp_path, max_shard_size="500KB")
+    reference, model = (load(folder, quantization_config=TorchAoConfig(int8(version=2))) for folder in folders)
+    assert type(model.model.layers[0].self_attn.q_proj.weight).__name__ == "Int8Tensor" and not packed_names(model)
+    assert_same_bits(logits_of(model), logits_of(reference))
+
+
+def test_bitsandbytes_quantises_a_bundle_as_it_does_the_original(llama):
+    pytest.importorskip("bitsandbytes")
+    options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
+    reference, model = (load(folder, **options) for folder in llama)
+    assert type(model.model.layers[0].self_attn.q_proj.weight).__name__ == "Params4bit"
+    assert_same_bits(logits_of(model), logits_of(reference))
 
 
 def test_device_map_auto_plans_with_packed_sizes(tmp_path):

@@ -86,7 +86,7 @@ def test_the_least_budget_named_is_exactly_what_loading_takes(architecture, merg
     model = load(least)
     assert wt.weight_bytes(model) == least
     assert_same_weights(model, original)
-    assert "memory" not in model.config.to_dict()["quantization_config"]
+    assert "quantization_config" not in model.config.to_dict()
 
 
 def test_a_budget_mixes_the_layouts_and_counts_the_slots():

@@ -2,7 +2,8 @@
 
 Each function returns what the subcommand of the same name prints with `--json`, and raises `Error` on failure.
 `threads=0` uses every core. `progress`, if given, is called with the bytes done and the bytes in all.
-`base` is a model, a bundle or a name on the Hub; or a list of them, for a chain of deltas.
+`base` is a model or a bundle, or a list of them for a chain of deltas. Any model or bundle that is only read may be
+named as `owner/name` or `owner/name@revision`, and is then downloaded from the Hugging Face Hub.
 """
 
 import json
@@ -13,7 +14,7 @@ from typing import Any
 
 from welter import _core
 from welter._core import Error, __version__
-from welter._hub import BaseArgument, resolve, resolve_bases
+from welter._hub import BaseArgument, fetch_bases, resolve, resolve_bases
 
 __all__ = ["Error", "__version__", "inspect", "pack", "unpack", "update", "verify"]
 
@@ -59,7 +60,8 @@ def unpack(
     With `only`, just the files and tensors that match one of those globs. With `salvage`, all that is intact; the
     rest is listed under "losses", and in warnings.
     """
-    bases = resolve_bases(base, bundle)
+    bundle = resolve(bundle)
+    bases = resolve_bases(base) if salvage else fetch_bases(base, [bundle])
     return _report(_core.unpack(bundle, destination, _globs(only), bases, salvage, threads, progress))
 
 
@@ -72,7 +74,8 @@ def verify(
     progress: _Progress = None,
 ) -> dict[str, Any]:
     """Checks every checksum and, with `against`, compares with the original. Returns only if all is well."""
-    return _report(_core.verify(bundle, against, resolve_bases(base, bundle), threads, progress))
+    original = None if against is None else resolve(against)
+    return _report(_core.verify(resolve(bundle), original, resolve_bases(base), threads, progress))
 
 
 def update(bundle: _Path, *, threads: int = 0, progress: _Progress = None) -> dict[str, Any]:
@@ -84,7 +87,7 @@ def inspect(
     path: _Path, *, base: BaseArgument = None, values: bool = True, threads: int = 0, progress: _Progress = None
 ) -> dict[str, Any]:
     """Describes a bundle, or what packing a model would save. With `values=False`, only its headers are read."""
-    return _report(_core.inspect(path, resolve_bases(base, path if values else None), values, threads, progress))
+    return _report(_core.inspect(resolve(path), resolve_bases(base), values, threads, progress))
 
 
 def _globs(only: _Globs) -> list[str]:

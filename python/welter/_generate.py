@@ -15,9 +15,9 @@ from transformers.utils import logging as transformers_logging
 import welter.torch as wt
 from welter import Error, _core
 from welter._hub import is_repository_name
+from welter._methods import other_quantization
 from welter._transcript import Transcript
 from welter.torch._decoding import cache_argument
-from welter.torch._loading import other_quantization
 
 _Conversation = list[dict[str, str]]
 

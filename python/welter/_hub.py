@@ -1,6 +1,7 @@
 """Models named by their repository on the Hugging Face Hub."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from pathlib import Path
 from welter import _core
 from welter._core import Error
 
-_REPOSITORY_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_REPOSITORY_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*(@.+)?", re.ASCII)
 _WEIGHTS_IN_OTHER_FORMATS = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.gguf", "*.tflite"]
 _EXPORTS = ["*.onnx", "*.onnx_data", "onnx/*", "openvino/*", "coreml/*"]
 # Where the Hub's client keeps a revision.
@@ -23,54 +24,45 @@ BaseArgument = _Path | Iterable[_Path] | None
 
 def is_repository_name(source: _Path) -> bool:
     """Whether `source` has the form `owner/name` and cannot be a local path, not even a mistyped one."""
-    return isinstance(source, str) and bool(_REPOSITORY_NAME.fullmatch(source)) and not Path(source).parent.exists()
+    match = _REPOSITORY_NAME.fullmatch(source) if isinstance(source, str) else None
+    return match is not None and not Path(match["owner"]).exists()
 
 
 def resolve(source: _Path, revision: str | None = None) -> Path:
-    """A local path as it is, or a repository downloaded to the Hub's cache, less its weights in other formats.
+    """A local path as it is, or a repository downloaded to the Hub's cache.
 
     A revision may also follow the name, as in `owner/name@v2`.
     """
-    name, _, suffix = source.partition("@") if isinstance(source, str) else ("", "", "")
-    if not is_repository_name(name):
+    if not is_repository_name(source):
         if revision is not None:
             raise Error(f"{source} is a local path, and only a name on the Hub has a revision")
         return Path(source)
-    folder = _download(name, revision or suffix or None)
-    if not any(folder.rglob("*.safetensors")):
-        raise Error(
-            f"{source} has no safetensors weights. To store its other files, fetch them with `hf download` and pack "
-            "that folder"
-        )
-    return folder
+    name, _, suffix = str(source).partition("@")
+    return _download(name, revision or suffix or None)
 
 
-def resolve_bases(given: BaseArgument, bundle: _Path | None = None) -> list[Path]:
-    """The bases that were given, then any in their chain or `bundle`'s that came from the Hub and is not here."""
-    bases = [resolve(base) for base in ([given] if isinstance(given, str | os.PathLike) else given or ())]
-    delta = bases[-1] if bases else bundle
-    seen = set()
-    while delta is not None and delta not in seen:
-        seen.add(delta)
-        try:
-            places = _core.base_places(delta)
-        except Error:  # Whatever opens it next says more, or salvages it.
-            break
-        delta = next((place for place in places if place.exists()), None)
-        if delta is None and places and (snapshot := _SNAPSHOT.search(str(places[-1]))):
+def resolve_bases(given: BaseArgument) -> list[Path]:
+    return [resolve(base) for base in ([given] if isinstance(given, str | os.PathLike) else given or ())]
+
+
+def fetch_bases(given: BaseArgument, paths: Iterable[Path]) -> list[Path]:
+    """The bases that were given, and those further down their chain, or that of `paths`, that had to be downloaded."""
+    bases, seen = resolve_bases(given), set()
+    waiting = bases[-1:] or list(paths)
+    while waiting:
+        places: tuple[Path, ...] = ()
+        with contextlib.suppress(Error):  # Whatever opens a damaged file next says more.
+            places = tuple(_core.base_places(waiting.pop()))
+        if not places or places in seen:
+            continue
+        seen.add(places)
+        # The cache may hold a revision's configuration without its weights.
+        waiting = [place for place in places if place.is_file() or any(place.rglob("*.safetensors"))][:1]
+        if not waiting and (snapshot := _SNAPSHOT.search(str(places[-1]))):
             folder = _download(f"{snapshot['owner']}/{snapshot['name']}", snapshot["commit"])
-            delta = Path(f"{folder}{snapshot['rest'] or ''}")
-            bases.append(delta)
+            bases.append(Path(f"{folder}{snapshot['rest'] or ''}"))
+            waiting = bases[-1:]
     return bases
-
-
-def fetch_manifest(file: Path) -> None:
-    """Libraries download only the files that they know, but the manifest says which shards belong together."""
-    snapshot = _SNAPSHOT.search(str(file.absolute()))
-    if snapshot is not None and _core.is_bundle(file):
-        # It may have none, or the Hub may be out of reach. Each shard still checks itself.
-        with contextlib.suppress(Error):
-            fetch_file(Path(snapshot.string[: snapshot.end("commit")], "welter.manifest"))
 
 
 def fetch_file(file: Path) -> None:
@@ -88,15 +80,23 @@ def fetch_file(file: Path) -> None:
 
 
 def _download(name: str, revision: str | None) -> Path:
+    """Leaves out the weights in other formats, unless the repository is a bundle, whose manifest lists them."""
     from huggingface_hub import constants, snapshot_download
 
-    unwanted = _WEIGHTS_IN_OTHER_FORMATS + _EXPORTS
-    offline = constants.HF_HUB_OFFLINE  # Given a commit, some clients ask the Hub for its files regardless.
+    # Given a commit, some clients ask the Hub for its files even when they are offline.
+    download = functools.partial(snapshot_download, name, revision=revision, local_files_only=constants.HF_HUB_OFFLINE)
     try:
-        return Path(snapshot_download(name, revision=revision, ignore_patterns=unwanted, local_files_only=offline))
+        folder = Path(download(ignore_patterns=_WEIGHTS_IN_OTHER_FORMATS + _EXPORTS))
+        if _core.is_bundle(folder):
+            return Path(download())
     except Exception as error:  # The Hub's client lets its HTTP library's own exceptions through.
         failed = f"{name}: no such file or folder, and downloading it from the Hub failed"
         raise Error(f"{failed}: {_cause_of(error, revision)}") from error
+    if not any(folder.rglob("*.safetensors")):
+        raise Error(
+            f"{name} has no safetensors weights: fetch its other files with `hf download`, and name that folder"
+        )
+    return folder
 
 
 def _cause_of(error: BaseException, revision: str | None) -> str:

@@ -3,17 +3,18 @@
 import argparse
 import math
 import os
+import platform
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
-from importlib import import_module
+from collections.abc import Callable, Iterator
+from importlib import import_module, metadata
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
 from welter import Error, _core, _hub
-from welter._versions import require
+from welter._versions import RANGES, complaint, require
 
 NATIVE_PROGRAM = Path(__file__).parent / "bin" / "welter"
 
@@ -26,11 +27,8 @@ def main() -> int:
             return 0
         if arguments in ([], ["-h"], ["--help"]):
             return _show_help(arguments)
-        if arguments[0] == "doctor":
-            from welter._doctor import native_arguments
-
-            _run_native([*arguments, *native_arguments()])
-        _run_native(_with_hub_names_downloaded(arguments))
+        arguments = [*arguments, *_findings()] if arguments[0] == "doctor" else _with_hub_names_downloaded(arguments)
+        _execute(str(NATIVE_PROGRAM), ["welter", *arguments])
     except (RuntimeError, OSError, ValueError) as error:
         for line in f"welter: {error}".splitlines():
             print(_core.printable(line.encode(errors="backslashreplace").decode()), file=sys.stderr)
@@ -86,6 +84,8 @@ def _parse_text_options(parser: argparse.ArgumentParser, arguments: list[str]) -
         parser.error("--memory chooses the layouts itself, so --layout must be auto")
     if options.exact and (options.plan is not None or options.decode_ahead):
         parser.error("--exact rules out --plan and --decode-ahead")
+    if "@" in options.bundle:  # transformers downloads a plain name itself.
+        options.bundle = str(_hub.resolve(options.bundle))
     return options
 
 
@@ -114,11 +114,27 @@ def _report(arguments: list[str]) -> None:
     print(_core.printable(str(output).encode(errors="backslashreplace").decode()))
 
 
+def _run(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="welter run", description=_COMMANDS["run"][0])
+    parser.add_argument("program", help="a command, or a Python script")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    command = arguments[1:] if arguments[:1] == ["--"] else arguments
+    program = parser.parse_args(command[:1]).program  # The rest is not ours to parse.
+    startup = str(Path(__file__).with_name("_startup"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
+    if (programs := str(Path(sys.executable).parent)) not in os.get_exec_path():  # The environment is not activated.
+        os.environ["PATH"] = os.pathsep.join([programs, *os.get_exec_path()])
+    if program.endswith(".py") and Path(program).is_file():
+        program, command = sys.executable, [sys.executable, *command]
+    _execute(program, command)
+
+
 # Name, summary and function. Each imports what it needs when it runs, so that the others start quickly.
 _COMMANDS: dict[str, tuple[str, Callable[[list[str]], None]]] = {
     "generate": ("Generate text from a bundle, then print the speed and the memory used", _generate),
     "chat": ("Hold a conversation with a bundle, a line at a time", _chat),
     "report": ("Turn the results of bench, inspect and serving.py into one HTML page", _report),
+    "run": ("Run a Python program so that it can read bundles, as if it began with `import welter.torch`", _run),
 }
 
 
@@ -151,39 +167,53 @@ def _show_help(arguments: list[str]) -> int:
     return 0 if arguments else 2
 
 
+def _findings() -> Iterator[str]:
+    """What `welter doctor` finds on Python's side, as options of the native program."""
+    yield from ("--finding", "python", platform.python_version(), "0")
+    for name in RANGES:
+        try:
+            version = metadata.version(name)
+            problem = complaint(name, version)
+        except metadata.PackageNotFoundError:
+            version, problem = "not installed", None
+        yield from ("--finding", name, problem or version, "1" if problem else "0")
+
+
 def _with_hub_names_downloaded(arguments: list[str]) -> list[str]:
-    """Puts downloaded folders in the place of `pack`'s source and of bases, where those are names on the Hub."""
+    """Puts a downloaded folder in the place of each model that is named on the Hub."""
     command = arguments[0]
-    if command not in ("pack", "unpack", "verify", "inspect") or {"-h", "--help"} & set(arguments):
+    if command not in ("pack", "unpack", "verify", "inspect", "bench", "tune") or {"-h", "--help"} & set(arguments):
         return arguments
-    parser = argparse.ArgumentParser(prog=f"welter {command}", add_help=False, allow_abbrev=False, exit_on_error=False)
-    for option in ("--base", "--only", "--threads", "--against", *(["--revision"] if command == "pack" else [])):
-        parser.add_argument(option, action="append", default=[])
+    models = ("--base", "--source-base", "--against")
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for option in (*models, "--only", "--threads", "--output", "--plan", "--revision"):  # Their values are no models.
+        parser.add_argument(option, action="append", default=[], dest=option)
     try:
-        options, others = parser.parse_known_args(arguments[1:])
+        parsed, others = parser.parse_known_args(arguments[1:])
     except argparse.ArgumentError:
         return arguments
+    options = vars(parsed)
     paths = [value for value in others if value == "-" or not value.startswith("-")]
-    is_in_place = "--in-place" in others
-    expected = 2 if command in ("pack", "unpack") and not is_in_place else 1
-    if "--" in others or len(paths) != expected or any(path != "-" and os.path.lexists(path) for path in paths[1:]):
-        return arguments  # Paths to take as they are, or a mistake that the native program should report first.
+    if command in ("pack", "unpack"):
+        if len(paths) != 2 or "--in-place" in others or (paths[1] != "-" and os.path.lexists(paths[1])):
+            return arguments  # Either there is nothing to download, or the native program has a mistake to report.
+        paths = paths[:1]
 
-    needs_base = command in ("unpack", "verify") or ({"--values", "--json"} & set(others) and command == "inspect")
-    bases = _hub.resolve_bases(options.base, paths[0] if needs_base and "--no-values" not in others else None)
-    if command == "pack" and not is_in_place:
-        source = _hub.resolve(paths[0], options.revision[-1] if options.revision else None)
-        if source != Path(paths[0]):
-            others[others.index(paths[0])] = str(source)
-    given = {"base": bases, "only": options.only, "threads": options.threads, "against": options.against}
-    return [
-        command,
-        *others,
-        *(part for name, values in given.items() for value in values for part in (f"--{name}", str(value))),
-    ]
+    revision = (options.pop("--revision") or [None])[-1] if command == "pack" else None
+    for path in paths:
+        if revision is not None or _hub.is_repository_name(path):
+            others[others.index(path)] = paths[0] = str(_hub.resolve(path, revision))
+    for option in models:
+        options[option] = _hub.resolve_bases(options[option])
+    if command == "unpack" and "--salvage" not in others:
+        options["--base"] = _hub.fetch_bases(options["--base"], [Path(paths[0])])
+    return [command, *(f"{option}={value}" for option, values in options.items() for value in values), *others]
 
 
-def _run_native(arguments: list[str]) -> NoReturn:
+def _execute(program: str, command: list[str]) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # The program would inherit that.
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execv(NATIVE_PROGRAM, ["welter", *arguments])
+    try:
+        os.execvp(program, command)
+    except OSError as error:
+        raise Error(f"{program} cannot be run: {error.strerror}") from error

@@ -8,24 +8,25 @@ from welter._versions import require
 
 require("torch")
 
-from welter.torch._files import load_file
-from welter.torch._libraries import teach_libraries
+import welter.integrations.patches  # noqa: F401
 from welter.torch._pickled import register_old_names
-from welter.torch._safe_open import safe_open
 from welter.torch._tune import tune
+from welter.torch.files import load_file
 from welter.torch.linear import PackedLinear
+from welter.torch.loading import WelterConfig
 from welter.torch.models import compress, warm_up, weight_bytes
 from welter.torch.plans import decoding_ahead, use_plan
+from welter.torch.readers import safe_open
 from welter.torch.tensor import PackedTensor
 
 if TYPE_CHECKING:
     from welter.torch._cache import PackedCache as PackedCache
     from welter.torch._generation import generate as generate
-    from welter.torch._transformers import WelterConfig as WelterConfig
 
 __all__ = [
     "PackedLinear",
     "PackedTensor",
+    "WelterConfig",
     "compress",
     "decoding_ahead",
     "load_file",
@@ -37,7 +38,7 @@ __all__ = [
 ]
 
 # Each name's module. transformers takes seconds to import, and the rest of this package works without it.
-_NEEDING_TRANSFORMERS = {"PackedCache": "_cache", "WelterConfig": "_transformers", "generate": "_generation"}
+_NEEDING_TRANSFORMERS = {"PackedCache": "welter.torch._cache", "generate": "welter.torch._generation"}
 if find_spec("transformers"):
     __all__.extend(_NEEDING_TRANSFORMERS)
 
@@ -47,8 +48,7 @@ def __getattr__(name: str) -> Any:
         lack = ": it needs transformers" if name in _NEEDING_TRANSFORMERS else ""
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{lack}")
     require("transformers")
-    return getattr(import_module(f"{__name__}.{_NEEDING_TRANSFORMERS[name]}"), name)
+    return getattr(import_module(_NEEDING_TRANSFORMERS[name]), name)
 
 
 register_old_names()
-teach_libraries()

@@ -11,6 +11,15 @@ _MOVED = {
     "_linear": {"PackedLinear": "welter.torch.linear.PackedLinear"},
     "_merge": {"MergedLinear": "welter.torch.merge.MergedLinear", "_Group": "welter.torch.merge._Group"},
     "_plans": {"_begin_pass": "welter.torch.plans._begin_pass", "_end_pass": "welter.torch.plans._end_pass"},
+    "_transformers": {
+        "WelterConfig": "welter.torch.loading.WelterConfig",
+        "WelterQuantizer": "welter.integrations.transformers.quantizer.WelterQuantizer",
+    },
+    "_diffusers": {
+        "_Config": "welter.torch.loading.WelterConfig",
+        "_Method": "welter.torch.loading.Method",
+        "_Quantizer": "welter.integrations.diffusers.WelterQuantizer",
+    },
     "_compress": {"Options": "welter.torch.models.Options"},
 }
 

@@ -8,6 +8,8 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
+from welter import Error
+from welter._methods import other_quantization
 from welter.integrations.vllm._loader import METHOD, check_load_format
 
 
@@ -23,9 +25,11 @@ class WelterConfig(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "WelterConfig":
-        from welter.torch._loading import check_not_quantized  # Here, since every vLLM process imports this module.
-
-        check_not_quantized(config.get("original"))
+        if other := other_quantization(config):
+            raise Error(
+                f"this bundle holds a model quantised with {other.get('quant_method')!r}, which Welter stores but does "
+                "not run: restore it with `welter unpack` and load that"
+            )
         return cls(is_bundle="format_version" in config)
 
     def get_name(self) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from vllm.transformers_utils import config as configs
 
 from welter import _core
+from welter._methods import other_quantization
 from welter.integrations.vllm._loader import METHOD, QUANTISED_MARK
 
 
@@ -23,8 +24,6 @@ def _parse(parser: Any, parse: Callable[..., Any], model: str | Path, *args: Any
     stored = values.get("quantization_config")
     if not isinstance(stored, dict) or stored.get("quant_method") != METHOD or "format_version" not in stored:
         return values, config
-    from welter.torch._loading import other_quantization  # Here, since every vLLM process imports this module.
-
     original = other_quantization(stored)
     if original or _has_settings_elsewhere(model, config, kwargs.get("revision")):
         del values["quantization_config"], config.quantization_config

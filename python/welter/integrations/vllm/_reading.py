@@ -8,8 +8,8 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 
 from welter.integrations.vllm._options import asked_of
-from welter.torch._deferred import defer
-from welter.torch._files import StoredTensor, stored_tensors
+from welter.torch.deferred import defer
+from welter.torch.files import StoredTensor, stored_tensors
 from welter.torch.native import queue_on
 
 # A read's latency, not its size, sets the time of a matrix below this. A mixture of experts has thousands.
@@ -24,7 +24,7 @@ def read_checkpoint(files: list[str]) -> Iterator[tuple[str, Tensor]]:
     But where this rank needs a part of every expert, a layer's small ones are decoded in one read.
     """
     engine = get_current_vllm_config()
-    tensors, parallel = stored_tensors(files, asked_of(engine).get("base")), engine.parallel_config
+    tensors, parallel = stored_tensors(files, asked_of(engine).get("base"), download=True), engine.parallel_config
     has_every_expert = parallel.pipeline_parallel_size == 1 and not parallel.enable_expert_parallel
     layers = _layers_of_small_experts(tensors) if has_every_expert else {}
     grouped = {name for names in layers.values() for name in names}

@@ -1,82 +1,39 @@
-"""Loading bundles with `from_pretrained`, through transformers' registry of quantizers."""
+"""Packing a model as `from_pretrained` loads it, through transformers' registries. Importing this registers it."""
 
-import os
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.core_model_loading import MergeModulelist, WeightConverter, build_glob_alternation
 from transformers.distributed.sharding_utils import DtensorShardOperation
 from transformers.integrations.accelerate import get_device
-from transformers.quantizers.auto import (
-    AUTO_QUANTIZATION_CONFIG_MAPPING,
-    AutoQuantizationConfig,
-    register_quantization_config,
-    register_quantizer,
-)
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.modeling_utils import PreTrainedModel
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AutoQuantizationConfig, register_quantizer
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import MetalConfig, QuantizationConfigMixin
 
-from welter import Error
-from welter._hub import BaseArgument
-from welter.torch._budget import resident_bytes
-from welter.torch._deferred import defer
-from welter.torch._files import StoredTensor
-from welter.torch._loading import METHOD, Loader, finish_loading, other_quantization
-from welter.torch.models import Options, compress
+from welter._methods import METHOD, other_quantization
+from welter.torch import experts
+from welter.torch.deferred import defer
+from welter.torch.files import StoredTensor
+from welter.torch.loading import Loader, WelterConfig
+from welter.torch.models import compress
 from welter.torch.sharding import check_sharding, is_sharded, local_part
 from welter.torch.tensor import PackedTensor
 
-AUTO_QUANTIZATION_CONFIG_MAPPING.pop(METHOD, None)  # The placeholder that imports this module.
 
-
-# transformers lets the caller's configuration override a checkpoint's only for a fixed list of classes. This derives
-# from the plainest of them for that reason alone, and inherits no behaviour.
-@register_quantization_config(METHOD)
-class WelterConfig(MetalConfig):
-    """Pass as `quantization_config` to `from_pretrained`. The arguments are those of `compress`.
-
-    With a bundle it sets how the weights are held. With an ordinary checkpoint it packs them as they load.
-    `base` is a delta's base, if it is no longer where it was.
-    """
-
-    def __init__(
-        self,
-        layout: str = "auto",
-        exact: bool = False,
-        only: str | Iterable[str] | None = None,
-        *,
-        merge: bool = False,
-        host_experts: bool = False,
-        memory: int | str | None = None,
-        plan: str | os.PathLike[str] | None = None,
-        decode_ahead: bool = False,
-        batch_invariant: bool = False,
-        base: BaseArgument = None,
-    ) -> None:
-        self.quant_method, self.base = METHOD, base
-        options = Options(layout, exact, only, merge, host_experts, memory, plan, decode_ahead, batch_invariant)
-        self.__dict__.update(asdict(options))
+class _StoredConfig(WelterConfig):
+    """What a bundle's `config.json` asks for. A quantised model's own quantizer gets the decoded tensors."""
 
     @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
-        if other := other_quantization(config_dict.get("original")):
-            config = AutoQuantizationConfig.from_dict(other)
-        else:
-            config = cls(**{name: config_dict[name] for name in asdict(Options()) if name in config_dict})
-        unused = config.update(**kwargs)
-        return (config, unused) if return_unused_kwargs else config
+    def from_dict(cls, settings: Mapping[str, Any]) -> Any:
+        other = other_quantization(settings)
+        return AutoQuantizationConfig.from_dict(other) if other else WelterConfig.from_dict(settings)
 
-    def get_loading_attributes(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in [*asdict(Options()), "base"]}
 
-    def to_dict(self) -> dict[str, Any]:
-        """What a saved model keeps. A budget, a plan and a base are for one machine."""
-        options = QuantizationConfigMixin.to_dict(self)
-        return {name: value for name, value in options.items() if name not in ("memory", "plan", "base")}
+AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = _StoredConfig
+ALL_EXPERTS_FUNCTIONS.register(experts.IMPLEMENTATION, experts.experts_forward)
 
 
 @register_quantizer(METHOD)
@@ -86,32 +43,22 @@ class WelterQuantizer(HfQuantizer):
 
     def __init__(self, quantization_config: WelterConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
-        options = quantization_config.get_loading_attributes()
-        self.base = options.pop("base")
-        self.options = Options(**options)
         self.was_asked = not kwargs.get("pre_quantized", True)
         # transformers sees a bundle's original tensors. Told that they are yet to be packed, it reads none ahead.
         self.pre_quantized = False
         self.device_map: Any = None
         self.loader: Loader | None = None
-        self.model: Any = None  # While it loads.
 
     def is_serializable(self) -> bool:
         return True
 
     def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
-        self.device_map = device_map  # Called again with the final map, if this one is "auto".
+        self.device_map = device_map  # If this map is "auto", transformers calls again with the final one.
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
-        check_sharding(model, self.options)
-        inner = getattr(model.config.get_text_config(decoder=True), "quantization_config", None)
-        if isinstance(inner, dict) and (other := other_quantization(inner)):  # Ours, one level up, would hide it.
-            raise Error(
-                f"this model's text part is quantised with {other.get('quant_method')!r}: to load it, delete "
-                "`quantization_config` from its `AutoConfig`, and pass that as `config=`"
-            )
-        self.model = model
-        self.loader = Loader(model, checkpoint_files or (), self.options, _first_gpu_or_cpu(self.device_map), self.base)
+        config, tied = self.quantization_config, getattr(model, "all_tied_weights_keys", None)
+        check_sharding(model, config)
+        self.loader = Loader(model, checkpoint_files or (), config, self.device_map, tied, model.base_model_prefix)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         return self.loader.bytes_per_element(param_name, param) if self.loader else param.element_size()
@@ -128,23 +75,18 @@ class WelterQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         assert self.loader is not None
-        # Saving reverses these, and must meet the model's own.
+        # Saving reverses these conversions, so they must be the model's own again.
         conversions = [entry.inner if isinstance(entry, _Converter) else entry for entry in model._weight_conversions]
         model._weight_conversions = [conversion for conversion in conversions if conversion is not None]
-        self.loader = self.model = None
+        # transformers refuses to cast or to evaluate a model that it takes for quantised. A lossless one can do both.
+        model.is_quantized = False
+        del model.quantization_method, model.config.quantization_config
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 vars(module.config).pop("_is_quantized", None)
-        finish_loading(model, self.options, self.was_asked)
-        if self.options.layout == "dense":
-            self.unmark(model)
-        if self.options.memory_bytes is not None and resident_bytes(model) > self.options.memory_bytes:
-            compress(model, **asdict(self.options))  # Some weights could only be estimated, and were larger.
+        loader, self.loader = self.loader, None
+        loader.finish(self.was_asked)
         return model
-
-    def unmark(self, model: Any) -> None:
-        """Has the model's configuration no longer ask for packing."""
-        vars(model.config).pop("quantization_config", None)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         """Saving decodes a shard at a time, which should not happen in the GPU's memory."""
@@ -187,7 +129,7 @@ class _Converter(WeightConverter):
     def add_tensor(self, target_key: str, source_key: str, source_pattern: str, future: Any) -> None:
         stored = self.quantizer.value.loader.stored.get(source_key)
         self.stored_shape = None if stored is None else stored.shape
-        placeholder = _placeholder(self.quantizer.value.model, target_key)
+        placeholder = _placeholder(self.quantizer.value.loader.model, target_key)
         is_stacked = any(isinstance(operation, MergeModulelist) for operation in self.operations)
         index = len(self.collected_tensors.get(source_pattern, ())) if is_stacked else None
 
@@ -227,11 +169,11 @@ class _Converter(WeightConverter):
                 continue
             tensor = value[0] if isinstance(value, list) else value
             if tensor.shape == (shape := local_part(placeholder).shape):
-                dtype = _dtype_of(model, name, placeholder)
+                tensor = tensor.to(_dtype_of(model, name, placeholder)) if tensor.is_floating_point() else tensor
                 if is_for_disk:  # transformers writes it with safetensors.
-                    values[name] = (tensor.to(dtype) if tensor.is_floating_point() else tensor).contiguous()
+                    values[name] = tensor.contiguous()
                     continue
-                values[name] = quantizer.loader.convert(name, tensor, placeholder, dtype)
+                values[name] = quantizer.loader.convert(name, tensor, placeholder)
                 if is_sharded(placeholder):
                     _install(model, name, values.pop(name), kwargs["loading_info"])
                 continue
@@ -250,13 +192,6 @@ class _Uncopied:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Uncopied":
         return self
-
-
-def _first_gpu_or_cpu(device_map: Any) -> Any:
-    if isinstance(device_map, str):  # "auto" and its like, which are yet to be resolved.
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    places = (place for place in (device_map or {}).values() if place != "disk")
-    return next((place for place in places if torch.device(place).type == "cuda"), "cpu")
 
 
 def _placeholder(model: Any, name: str) -> Tensor | None:

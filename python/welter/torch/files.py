@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from welter import _core
-from welter._hub import BaseArgument, fetch_file, fetch_manifest, resolve_bases
+from welter._hub import BaseArgument, fetch_bases, fetch_file, resolve, resolve_bases
 from welter.torch.native import queue_on
 
 _DTYPE_NAMES = {
@@ -78,15 +78,14 @@ class StoredTensor:
 
 
 def stored_tensors(
-    paths: Iterable[str | os.PathLike[str]], base: BaseArgument = None, *, lazily: bool = True
+    paths: Iterable[str | os.PathLike[str]], base: BaseArgument = None, *, lazily: bool = True, download: bool = False
 ) -> dict[str, StoredTensor]:
     """The tensors of these files or folders, by name. As in transformers, a later path overrides an earlier one.
 
-    A delta's base is looked for at once, or `lazily` at the first read.
+    A delta's base is looked for at once, or `lazily` at the first read. With `download`, files and bases that
+    are needed from the Hub are fetched. Otherwise only a `base` that is named on the Hub is.
     """
     opened = list(map(Path, paths))
-    if opened:
-        fetch_manifest(opened[0])
     reader = _core.TensorReader.of_all(opened)
     if omissions := reader.omissions():
         raise _core.Error(f"{'; '.join(omissions)}. What is there loads one file at a time")
@@ -97,9 +96,9 @@ def stored_tensors(
         nonlocal is_ready
         with lock:
             if not is_ready:
-                for file in reader.needed_files():
+                for file in reader.needed_files() if download else ():
                     fetch_file(file)
-                reader.open_bases(resolve_bases(base, _a_delta_among(opened)))
+                reader.open_bases(fetch_bases(base, opened) if download else resolve_bases(base))
                 is_ready = True
         return reader
 
@@ -117,12 +116,9 @@ def stored_tensors(
 def load_file(
     path: str | os.PathLike[str], device: str | int | torch.device = "cpu", *, base: BaseArgument = None
 ) -> dict[str, Tensor]:
-    """Reads a packed or ordinary safetensors file, or a folder of them, into ordinary tensors on `device`.
+    """Reads a packed or ordinary safetensors file, a folder of them or a model on the Hub into tensors on `device`.
 
     A folder that lacks a shard is refused. `base` is a delta's base, if it is no longer where it was.
     """
-    return {name: tensor.read(torch.device(device)) for name, tensor in stored_tensors([path], base).items()}
-
-
-def _a_delta_among(paths: list[Path]) -> Path | None:
-    return next((path for path in paths if _core.base_places(path)), None)
+    tensors = stored_tensors([resolve(path)], base)
+    return {name: tensor.read(torch.device(device)) for name, tensor in tensors.items()}

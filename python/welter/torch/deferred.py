@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from welter.torch._files import StoredTensor
+from welter.torch.files import StoredTensor
 
 aten = torch.ops.aten
 

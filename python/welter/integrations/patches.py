@@ -1,0 +1,165 @@
+"""Every function of another library that Welter replaces, each with its reason. Importing this module applies them.
+
+It imports none of those libraries but PyTorch. Each of the others is taught once someone else has imported it, so the
+order of imports does not matter. vLLM's patches are in its own package.
+"""
+
+import abc
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from welter._imports import when_imported
+from welter._methods import is_mark, other_quantization, without_mark
+from welter._versions import complaint
+from welter.integrations.saving import save_pretrained
+from welter.torch import readers
+from welter.torch.loading import WelterConfig
+from welter.torch.sharding import local_part
+from welter.torch.tensor import PackedTensor
+
+# ---- Reading files. Neither safetensors nor `torch.load` has an extension point.
+
+
+def _teach_safetensors(safetensors: Any) -> None:
+    original = safetensors.safe_open
+
+    class safe_open(abc.ABC):  # noqa: B024  It is a class so that annotations and `isinstance` still work.
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+            return readers.open_any(original, *args, **kwargs)
+
+    safe_open.register(original)
+    safe_open.register(readers.safe_open)
+    _replace_everywhere(original, functools.update_wrapper(safe_open, original, updated=()))
+    _replace_everywhere(safetensors.deserialize, _wrapped(safetensors.deserialize, readers.deserialize_any))
+
+
+# ---- transformers
+
+
+def _teach_transformers(modeling: Any) -> None:
+    _teach_saving(modeling.PreTrainedModel)
+    if _is_supported("transformers"):
+        import_module("welter.integrations.transformers.quantizer")
+        _replace_everywhere(modeling.get_hf_quantizer, _wrapped(modeling.get_hf_quantizer, _get_hf_quantizer))
+        modeling.PreTrainedModel.hqq_quantized = _IsPacked()
+
+
+def _get_hf_quantizer(original: Any, config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers takes a bundle for quantised, and so refuses or ignores the caller's `quantization_config`.
+
+    The mark stays only if nobody else chooses a quantizer: the caller, the model or the model's text part.
+    """
+    mark = getattr(config, "quantization_config", None)
+    if is_mark(mark):
+        config.__dict__ = without_mark(vars(config))
+        parts = config, config.get_text_config(decoder=True)
+        if quantization_config is None and not any(getattr(part, "quantization_config", None) for part in parts):
+            config.quantization_config = mark
+    return original(config, quantization_config, *args, **kwargs)
+
+
+class _IsPacked:
+    """PEFT's `prepare_model_for_kbit_training` casts every model to FP32, but for a fixed list of methods.
+
+    This attribute puts a packed model on that list. Nothing else reads `hqq_quantized`, and a model can set its own.
+    """
+
+    def __get__(self, model: Any, owner: Any = None) -> bool:
+        return model is not None and has_packed_weights(model)
+
+
+def has_packed_weights(model: nn.Module) -> bool:
+    return any(isinstance(local_part(weight), PackedTensor) for weight in model.parameters())
+
+
+# ---- diffusers
+
+_chosen_by_caller: ContextVar[Any] = ContextVar("chosen_by_caller", default=None)
+
+
+def _teach_diffusers(modeling: Any) -> None:
+    _teach_saving(modeling.ModelMixin)
+    if _is_supported("diffusers"):
+        import_module("welter.integrations.diffusers")
+        _wrap(modeling.DiffusersAutoQuantizer, "merge_quantization_configs", _merge_quantization_configs)
+        _wrap(modeling.DiffusersAutoQuantizer, "from_config", _quantizer_from_config)
+
+
+def _merge_quantization_configs(original: Any, stored: Any, given: Any) -> Any:
+    """diffusers takes a bundle for quantised too, and so ignores the caller's `quantization_config`."""
+    if other := other_quantization(stored):
+        return original(other, given)
+    _chosen_by_caller.set(given)
+    return given or WelterConfig.from_dict(stored)
+
+
+def _quantizer_from_config(original: Any, config: Any, **kwargs: Any) -> Any:
+    """diffusers calls this next, and would tell the caller's quantizer that its work is already done."""
+    if config is _chosen_by_caller.get():
+        kwargs["pre_quantized"] = False
+    _chosen_by_caller.set(None)
+    return original(config, **kwargs)
+
+
+def _offload_group(original: Any, group: Any) -> None:
+    """diffusers writes a group with safetensors, and reads it back into the same parameters at every step."""
+    for weight in group.tensor_to_key if group.offload_to_disk_path else ():
+        if isinstance(weight, PackedTensor):
+            torch.utils.swap_tensors(weight, nn.Parameter(weight.unpack(), requires_grad=False))
+    original(group)
+
+
+# ---- All libraries
+
+
+def _teach_saving(owner: Any) -> None:
+    """No library has a hook that is told the folder, or that takes options such as `bundle=True`."""
+    _wrap(owner, "save_pretrained", save_pretrained)
+
+
+def _is_supported(library: str) -> bool:
+    """A release that is out of range gets a warning and no error, since the program may not need it for a bundle."""
+    if sentence := complaint(library, sys.modules[library].__version__):
+        warnings.warn(sentence, stacklevel=1)
+    return not sentence
+
+
+def _wrapped(original: Any, patch: Callable[..., Any]) -> Any:
+    """A function that looks like `original`, and calls `patch` with `original` as its first argument."""
+    return functools.wraps(original)(lambda *args, **kwargs: patch(original, *args, **kwargs))
+
+
+def _wrap(owner: Any, name: str, patch: Callable[..., Any]) -> None:
+    wrapper = _wrapped(getattr(owner, name), patch)
+    setattr(owner, name, staticmethod(wrapper) if isinstance(vars(owner).get(name), classmethod) else wrapper)
+
+
+def _replace_everywhere(original: Any, replacement: Any) -> None:
+    """Rebinds the name in its own module, and in each module that has already imported it."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # `vars` would make a lazy module load.
+            names.update({name: replacement for name, value in list(names.items()) if value is original})
+
+
+_replace_everywhere(torch.load, _wrapped(torch.load, readers.load_any))
+when_imported("safetensors", _teach_safetensors)
+when_imported("accelerate", lambda _: _is_supported("accelerate"))
+when_imported("peft", lambda _: _is_supported("peft"))
+when_imported("peft.peft_model", lambda module: _teach_saving(module.PeftModel))
+when_imported("transformers.modeling_utils", _teach_transformers)
+when_imported("diffusers.models.modeling_utils", _teach_diffusers)
+when_imported("diffusers.pipelines.pipeline_utils", lambda module: _teach_saving(module.DiffusionPipeline))
+when_imported(
+    "diffusers.hooks.group_offloading",
+    lambda module: _wrap(module.ModuleGroup, "offload_", torch.compiler.disable(_offload_group)),
+)

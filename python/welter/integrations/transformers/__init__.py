@@ -1,0 +1,1 @@
+"""Welter in transformers."""
