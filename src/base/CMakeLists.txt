@@ -1,4 +1,4 @@
-welter_add_subject(base HEADERS bf16.hpp device.hpp error.hpp SOURCES device.cpp driver.cpp synthetic.cpp)
+welter_add_subject(base HEADERS bf16.hpp device.hpp error.hpp SOURCES device.cpp driver.cpp synthetic.cpp thread_pool.cpp)
 target_link_libraries(welter_base PUBLIC fmt::fmt OpenMP::OpenMP_CXX)
 if(WELTER_HAS_CUDA)
   target_link_libraries(welter_base PUBLIC welter_cuda_runtime)

@@ -3,7 +3,8 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <exception>
+
+#include "base/thread_pool.hpp"
 
 namespace welter::bundle {
 namespace {
@@ -28,18 +29,7 @@ Work Work::aside() {
 }
 
 void Work::for_each(std::size_t count, const std::function<void(std::size_t)>& task) const {
-  std::atomic<std::size_t> next = 0;
-  std::exception_ptr failure;
-  // The whole team or none: OpenMP ends the threads that a smaller team leaves out, and their buffers with them.
-#pragma omp parallel num_threads(threads_) if (count > 1)
-  try {
-    for (std::size_t index = next++; index < count; index = next++) task(index);
-  } catch (...) {
-    next = count;
-#pragma omp critical(welter_work_failure)
-    if (!failure) failure = std::current_exception();
-  }
-  if (failure) std::rethrow_exception(failure);
+  run_tasks(count, threads_, task);
 }
 
 void Work::advance(std::uint64_t bytes) {

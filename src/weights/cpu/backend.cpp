@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 
+#include "base/thread_pool.hpp"
 #include "base/threads.hpp"
 #include "weights/cpu/kernels.hpp"
 #include "weights/layout/tile_decoder.hpp"
@@ -18,6 +20,27 @@ template <class Body>
 void parallel_for(std::int64_t count, const Queue& queue, const Body& body) {
 #pragma omp parallel for schedule(static) num_threads(thread_count(queue)) if (count > 1)
   for (std::int64_t index = 0; index < count; ++index) body(index);
+}
+
+/// Calls `body` with the first and the end of ranges that together cover `count` indices. Encoding is a part of
+/// loading, so it runs on the threads that read the weights. Decoding stays with OpenMP, as the products around it do.
+template <class Body>
+void encode_ranges(std::int64_t count, const Queue& queue, const Body& body) {
+  constexpr std::int64_t kRangesPerThread = 16;
+  constexpr std::int64_t kShortestRange = 16;
+  const int threads = thread_count(queue);
+  const std::int64_t length = std::max(count / (kRangesPerThread * threads), kShortestRange);
+  run_tasks(ceil_div(count, length), threads, [&](std::size_t range) {
+    const std::int64_t first = static_cast<std::int64_t>(range) * length;
+    body(first, std::min(first + length, count));
+  });
+}
+
+template <class Body>
+void encode_each(std::int64_t count, const Queue& queue, const Body& body) {
+  encode_ranges(count, queue, [&](std::int64_t first, std::int64_t end) {
+    for (std::int64_t index = first; index < end; ++index) body(index);
+  });
 }
 
 /// Calls `body` with a decoder for every thread of every tile.
@@ -37,7 +60,7 @@ void for_tiles(const Sections& matrix, const Queue& queue, const Body& body) {
 class CpuBackend final : public Backend {
  public:
   void choose_palettes(const EncodeJob& job, const Queue& queue) const override {
-    parallel_for(job.padded_rows(), queue, [&](std::int64_t row) {
+    encode_each(job.padded_rows(), queue, [&](std::int64_t row) {
       std::array<int, kClasses> counts{};
       if (row < job.geometry.out_features) {
         std::for_each_n(job.weights + row * job.geometry.in_features, job.geometry.in_features,
@@ -48,21 +71,26 @@ class CpuBackend final : public Backend {
   }
 
   void count_symbols(const EncodeJob& job, std::uint64_t* symbol_counts, const Queue& queue) const override {
-#pragma omp parallel for schedule(static) num_threads(thread_count(queue)) reduction(+ : symbol_counts[:kSymbols])
-    for (std::int64_t strip = 0; strip < job.strips(); ++strip) {
-      for_symbols(job, strip, [&](Word symbol) { ++symbol_counts[symbol]; });
-    }
+    std::mutex mutex;
+    encode_ranges(job.strips(), queue, [&](std::int64_t first, std::int64_t end) {
+      std::array<std::uint64_t, kSymbols> counts{};
+      for (std::int64_t strip = first; strip < end; ++strip) {
+        for_symbols(job, strip, [&](Word symbol) { ++counts[symbol]; });
+      }
+      const std::scoped_lock lock(mutex);
+      for (int symbol = 0; symbol < kSymbols; ++symbol) symbol_counts[symbol] += counts[symbol];
+    });
   }
 
   void measure_strips(const EncodeJob& job, const Queue& queue) const override {
     with_code(job.layout, [&]<class Code>(Code) {
-      parallel_for(job.strips(), queue, [&](std::int64_t strip) { measure_strip<Code>(job, strip); });
+      encode_each(job.strips(), queue, [&](std::int64_t strip) { measure_strip<Code>(job, strip); });
     });
   }
 
   void write_strips(const EncodeJob& job, const Queue& queue) const override {
     with_code(job.layout, [&]<class Code>(Code) {
-      parallel_for(job.strips(), queue, [&](std::int64_t strip) { write_strip<Code>(job, strip); });
+      encode_each(job.strips(), queue, [&](std::int64_t strip) { write_strip<Code>(job, strip); });
     });
   }
 
