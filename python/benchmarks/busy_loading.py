@@ -1,7 +1,7 @@
 """Seconds to read a bundle from a warm page cache, on an idle machine and with a busy process on each core.
 
-A fair scheduler leaves a reader half of each core, so a ratio of 2 is what sharing itself costs. Idle and busy runs take
-turns, and each is given its median. Without `--model`, the model is random and has the layers of Llama 3.1 8B.
+A fair scheduler leaves a reader half of each core, so a ratio of 2 is what sharing itself costs. Idle and busy runs
+take turns, and each is given its median. Without `--model`, the model is random and has the layers of Llama 3.1 8B.
 """
 
 import argparse
