@@ -91,7 +91,7 @@ def _as_it_was(weight: PackedTensor) -> Tensor:
     if weight.requires_grad or torch.compiler.is_compiling():
         return weight
     with torch.inference_mode(weight.is_inference()):
-        return weight.unpack().detach().requires_grad_(weight._storage.packing.trainable)
+        return weight.unpack().detach().requires_grad_(weight.trainable)
 
 
 def is_plain_inference(x: Tensor, *parameters: Tensor | None) -> bool:
@@ -134,7 +134,7 @@ def pack_weight(
 def is_trainable(weight: Tensor) -> bool:
     """Whether the BF16 model would train it. A checkpoint's tensor becomes a parameter that it would."""
     if isinstance(weight, PackedTensor):
-        return weight._storage.packing.trainable
+        return weight.trainable
     return weight.requires_grad or not isinstance(weight, nn.Parameter)
 
 

@@ -134,7 +134,7 @@ def merge_projections(model: nn.Module) -> None:
 def _kind_of(weight: Tensor) -> object:
     if not isinstance(weight, PackedTensor):
         return None
-    return weight._storage.info.layout, weight.device, weight._storage.packing.mode, weight._storage.packing.trainable
+    return weight._storage.info.layout, weight.device, weight._storage.packing.mode
 
 
 def merge_candidates(model: nn.Module) -> Iterator[tuple[list[str], bool]]:
@@ -206,12 +206,13 @@ def _spares_input(parent: nn.Module, names: Sequence[str]) -> bool:
 def _merge(parent: nn.Module, members: Sequence[Any], interleaved: bool) -> None:
     first = members[0].weight._storage
     values = merged_values([member.weight for member in members], interleaved)
-    merged = pack(values, first.info.layout, mode=first.packing.mode, trainable=first.packing.trainable, merged=True)
+    merged = pack(values, first.info.layout, mode=first.packing.mode, merged=True)
     parts = {name: type(child) for name, child in parent.named_children() if not name.endswith("_proj")}
     parts |= {name: value for name, value in vars(parent).items() if callable(value)}
     group = _Group(members, list((parts | {"forward": type(parent).forward}).items()) if interleaved else None)
     places = _core.place_parts([len(member.weight) for member in members], interleaved)
     for member, rows in zip(members, places, strict=True):
+        merged.trainable = member.weight.trainable
         # A tensor in its own right: autograd and torch.compile must not look for a base behind it.
         member.weight = nn.Parameter(merged._with_geometry_of(values[slice(*rows)]), requires_grad=False)
         member.__class__ = MergedLinear

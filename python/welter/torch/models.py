@@ -21,6 +21,7 @@ from welter.torch.plans import follow_plan
 from welter.torch.sharding import check_sharding, is_sharded, local_part, sharded_like
 from welter.torch.storage import Storage
 from welter.torch.tensor import PackedTensor
+from welter.torch.training import thaw_when_replaced
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -226,6 +227,7 @@ def pack_for_slot(slot: Slot, weight: Tensor, options: Options) -> nn.Parameter:
 def adapt_module(module: nn.Module, options: Options) -> None:
     """Has `module` call the packed products by the shortest way. It keeps its identity and its hooks."""
     separate_projection(module)
+    thaw_when_replaced(module)
     if type(module) is nn.Linear and module.weight.dtype == torch.bfloat16:
         module.__class__ = PackedLinear
     experts.choose_forward(module, wants_ours=not options.exact and options.layout != "dense")

@@ -27,7 +27,6 @@ class Packing(NamedTuple):
     transposed: bool = False  # The last two dimensions were swapped first.
     paired: bool = False  # The rows of each matrix's two halves were made to alternate, for SwiGLU.
     mode: str = "fast"
-    trainable: bool = True  # The BF16 parameter required a gradient.
     merged: bool = False  # Several modules' weights are views of it.
     stays_on_host: bool = False  # Moving it to a GPU only pins the bytes, and the GPU reads them from there.
     reading_gpu: int | None = None  # That GPU.

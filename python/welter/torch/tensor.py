@@ -33,8 +33,12 @@ class PackedTensor(Tensor):
     Products and row look-ups run from the packed bytes. Any other operation gets a decoded copy, one that writes
     packs its result again, and a view decodes nothing until it is used. Autograd sees an ordinary tensor, so a
     backward pass keeps only the packed weight.
+
+    A packed parameter starts frozen. `trainable` remembers whether its original would require a gradient, and the
+    ordinary parameter that a cast or unpacking makes of it does so again.
     """
 
+    trainable = True
     _storage: Storage
     _offset: int  # `storage_offset()`, which torch.compile cannot trace.
 
@@ -51,7 +55,14 @@ class PackedTensor(Tensor):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("_storage", "__class__") and "_storage" in self.__dict__:  # `swap_tensors` sets the class first.
             self._storage.note_change()
+        if name == "requires_grad" and isinstance(self, nn.Parameter):
+            self.trainable = value
         super().__setattr__(name, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "PackedTensor":  # type: ignore[override]
+        if isinstance(self, nn.Parameter):  # `nn.Parameter()` calls this too, before the tensor counts as one.
+            self.trainable = requires_grad
+        return super().requires_grad_(requires_grad)  # type: ignore[return-value]
 
     def unpack(self) -> Tensor:
         """The values as an ordinary contiguous tensor."""
@@ -95,7 +106,10 @@ class PackedTensor(Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         if self._storage.is_traced or self.is_meta or torch.compiler.is_compiling():
             return super().untyped_storage()
-        return self._storage._handle.untyped_storage()[self._rows().start :]
+        # Savers check that a tensor starts where its storage does, and fills it. This one has no memory to read.
+        storage = Tensor.untyped_storage(_wrap(self._storage, (self.numel(),), (1,), 0, self.dtype))
+        storage.data_ptr = self.detach().data_ptr  # type: ignore[method-assign]
+        return storage
 
     def storage(self, *args: Any, **kwargs: Any) -> Any:
         raise _core.Error(_NO_MEMORY)
@@ -111,10 +125,15 @@ class PackedTensor(Tensor):
         if isinstance(value, PackedTensor):
             replacement = value._with_geometry_of(value)
         elif value.dtype != self.dtype or value.dim() != self.dim() or value.is_meta or value.numel() == 0:
-            torch.utils.swap_tensors(self, nn.Parameter(value, self.requires_grad))
+            trains = self.trainable and isinstance(self, nn.Parameter) and value.is_floating_point()
+            ordinary = nn.Parameter(value, self.requires_grad or trains)
+            if self.grad is not None and self.grad.shape == value.shape:
+                ordinary.grad = self.grad.to(value)
+            torch.utils.swap_tensors(self, ordinary)
             return
         else:
-            replacement = self._packed_alike(value)
+            kept = {name: getattr(self._storage.packing, name) for name in ("transposed", "paired", "mode")}
+            replacement = pack(value, self._storage.info.layout, **kept)
         Tensor.data.__set__(self, replacement)  # type: ignore[attr-defined]
         self._storage, self._offset = replacement._storage, replacement._offset
         self.__dict__.pop("_is_all_rows", None)
@@ -134,8 +153,9 @@ class PackedTensor(Tensor):
         values = self.unpack().detach().cpu()
         if not isinstance(self, nn.Parameter):
             return values.__reduce_ex__(protocol)
-        packing = self._storage.packing
-        return _restore, (values, self.device, self._storage.info.layout, packing.transposed, packing.mode)
+        layout, packing = self._storage.info.layout, self._storage.packing
+        how = packing.transposed, packing.mode, self.trainable, self.requires_grad
+        return _restore, (values, self.device, layout, *how)
 
     # What torch.compile needs to trace through to the handle.
 
@@ -203,41 +223,42 @@ class PackedTensor(Tensor):
         return self.dim() == 2 and _has_plain_rows(self)
 
     def _on(self, storage: Storage) -> "PackedTensor":
-        return _wrap(storage, self.shape, self.stride(), int(self.storage_offset()), self.dtype)
+        return _wrap(storage, self.shape, self.stride(), int(self.storage_offset()), self.dtype, self.trainable)
 
     def _with_geometry_of(self, view: Tensor) -> "PackedTensor":
         geometry = view.shape, view.stride(), int(view.storage_offset()), view.dtype
         if torch.is_inference_mode_enabled() == self.is_inference():
-            return _wrap(self._storage, *geometry)
+            return _wrap(self._storage, *geometry, self.trainable)
         with torch.inference_mode(self.is_inference()):  # A view must be of the same kind as its base.
-            return _wrap(self._storage, *geometry)
-
-    def _packed_alike(self, values: Tensor) -> "PackedTensor":
-        packing = self._storage.packing
-        kept = {name: getattr(packing, name) for name in ("transposed", "paired", "mode", "trainable")}
-        return pack(values, self._storage.info.layout, **kept)
+            return _wrap(self._storage, *geometry, self.trainable)
 
 
-def pack(weight: Tensor, layout: str, **packing: Any) -> PackedTensor:
-    """Packs a BF16 matrix or stack of matrices. The keywords are fields of `Packing`."""
+def pack(weight: Tensor, layout: str, trainable: bool = True, **packing: Any) -> PackedTensor:
+    """Packs a BF16 matrix or stack of matrices. The other keywords are fields of `Packing`."""
     storage = Storage.encode(weight, layout, Packing(tuple(weight.shape), **packing))
-    return _wrap(storage, weight.shape, _contiguous_strides(weight.shape), 0, torch.bfloat16)
+    return _wrap(storage, weight.shape, _contiguous_strides(weight.shape), 0, torch.bfloat16, trainable)
 
 
-def _restore(values: Tensor, device: torch.device, layout: str, transposed: bool, mode: str | bool) -> nn.Parameter:
+def _restore(
+    values: Tensor,
+    device: torch.device,
+    layout: str,
+    transposed: bool,
+    mode: str,
+    trainable: bool = True,
+    requires_grad: bool = False,
+) -> nn.Parameter:
     # The values were saved from the CPU, so if they are elsewhere now, `map_location` asked for that.
     if values.is_cpu and device.type == "cuda" and torch.cuda.is_available():
         values = values.to(device)
-    if isinstance(mode, bool):  # As version 0.1 pickled it.
-        mode = "exact" if mode else "fast"
-    return nn.Parameter(pack(values, layout, transposed=transposed, mode=mode), requires_grad=False)
+    return nn.Parameter(pack(values, layout, trainable, transposed=transposed, mode=mode), requires_grad)
 
 
 def _wrap(
-    storage: Storage, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
+    storage: Storage, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, trainable: bool = True
 ) -> PackedTensor:
     tensor = Tensor._make_wrapper_subclass(PackedTensor, shape, strides, offset, dtype=dtype, device=storage.device)
-    tensor._storage, tensor._offset = storage, offset
+    tensor.__dict__.update(_storage=storage, _offset=offset, trainable=trainable)
     if not storage.is_traced:  # Or DLPack and TorchScript, which go around Python, would read from a null pointer.
         address = torch._C._storage_address(tensor)  # type: ignore[attr-defined]
         torch._C._set_storage_data_ptr_access_error_msg(address, _NO_MEMORY)
