@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, StaticLayer
 
 import welter.torch as wt
-from welter.torch._attention import GROUPED_ATTENTION
+from welter.generate.attention import GROUPED_ATTENTION
 
 CACHE_TOKENS = 256
 FIRST_POSITION = 64

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import welter
 import welter.torch as wt
 from support import random_tokens, small_model
-from welter.torch._decoding import cache_argument
+from welter.generate.decoder import cache_argument
 from welter.torch.pages import PackedPages
 
 

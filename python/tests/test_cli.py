@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, Mam
 import welter.torch as wt
 from support import save_and_pack, small_model
 from welter import cli
-from welter._transcript import Transcript, _as_plain_text
+from welter.generate.transcript import Transcript, _as_plain_text
 
 QUESTION = "What is the capital of France?"
 

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, MambaConfig
 
 import welter.torch as wt
 from support import random_tokens, small_model
-from welter.torch import _decoding
-from welter.torch._attention import group_attention
+from welter.generate import decoder as decoding
+from welter.generate.attention import group_attention
 
 MASK = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]])
 
@@ -19,13 +19,13 @@ MASK = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]])
 @pytest.fixture
 def steps(monkeypatch):
     """For each step of Welter's own loop, whether it was the replay of a graph."""
-    taken, advance = [], _decoding.Decoder.advance
+    taken, advance = [], decoding.Decoder.advance
 
     def note(decoder, tokens):
         taken.append(decoder._graph is not None)
         advance(decoder, tokens)
 
-    monkeypatch.setattr(_decoding.Decoder, "advance", note)
+    monkeypatch.setattr(decoding.Decoder, "advance", note)
     return taken
 
 
@@ -85,9 +85,9 @@ def test_a_text_may_fill_the_context_or_be_one_token(device):
 
 
 def test_the_cache_grows_with_the_text(device, monkeypatch):
-    monkeypatch.setattr(_decoding, "_MOST_TOKENS_AHEAD", 2)
-    monkeypatch.setattr(_decoding, "_LEAST_CAPACITY", 8)
-    with mock.patch.object(_decoding.Decoder, "_grow", autospec=True, side_effect=_decoding.Decoder._grow) as grow:
+    monkeypatch.setattr(decoding, "_MOST_TOKENS_AHEAD", 2)
+    monkeypatch.setattr(decoding, "_LEAST_CAPACITY", 8)
+    with mock.patch.object(decoding.Decoder, "_grow", autospec=True, side_effect=decoding.Decoder._grow) as grow:
         assert_generates_alike(varied_model().to(device), max_new_tokens=16)
     assert grow.call_count == 2
 
@@ -167,8 +167,8 @@ def test_a_step_that_reads_values_on_the_host_is_not_graphed(device, rope, steps
     reads = rope["rope_type"] == "dynamic"
     with torch.no_grad():
         positions = torch.arange(5, device=device)[None]
-        decoder = _decoding.Decoder(model, prompts, torch.ones_like(prompts), positions, 9, False, False)
-        with _decoding._HostWatcher() as watcher:
+        decoder = decoding.Decoder(model, prompts, torch.ones_like(prompts), positions, 9, False, False)
+        with decoding._HostWatcher() as watcher:
             decoder._rehearse()
     assert watcher.saw_the_host == reads
     assert_generates_alike(model)
@@ -182,6 +182,6 @@ def test_grouped_attention_gives_a_decode_step_the_same_logits(device):
     expected = model(tokens, mask).logits[:, -1:]
     group_attention(model)
     assert model.config._attn_implementation != "sdpa"
-    name = _decoding.cache_argument(model)
+    name = decoding.cache_argument(model)
     cache = {name: model(tokens[:, :-1], mask[:, :-1])[name]}
     torch.testing.assert_close(model(tokens[:, -1:], mask, **cache).logits, expected, atol=1e-4, rtol=0)

@@ -20,8 +20,8 @@ from welter.torch.readers import safe_open
 from welter.torch.tensor import PackedTensor
 
 if TYPE_CHECKING:
-    from welter.torch._cache import PackedCache as PackedCache
-    from welter.torch._generation import generate as generate
+    from welter.generate.loop import generate as generate
+    from welter.integrations.transformers.cache import PackedCache as PackedCache
 
 __all__ = [
     "PackedLinear",
@@ -38,7 +38,10 @@ __all__ = [
 ]
 
 # Each name's module. transformers takes seconds to import, and the rest of this package works without it.
-_NEEDING_TRANSFORMERS = {"PackedCache": "welter.torch._cache", "generate": "welter.torch._generation"}
+_NEEDING_TRANSFORMERS = {
+    "PackedCache": "welter.integrations.transformers.cache",
+    "generate": "welter.generate.loop",
+}
 if find_spec("transformers"):
     __all__.extend(_NEEDING_TRANSFORMERS)
 

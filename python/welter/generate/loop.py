@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import GenerationMode
 
-from welter.torch._attention import GROUPED_ATTENTION
-from welter.torch._decoding import Decoder, static_layer_count
+from welter.generate.attention import GROUPED_ATTENTION
+from welter.generate.decoder import Decoder, static_layer_count
 from welter.torch.merge import has_plain_forward
 from welter.torch.plans import is_set_to_decode_ahead
 from welter.torch.sharding import is_sharded

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import GradientCheckpointingLayer, PreTrainedConfig
 from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlidingWindowLayer
 
-from welter.torch._attention import group_attention
+from welter.generate.attention import group_attention
 from welter.torch.plans import decoding_ahead, is_set_to_decode_ahead
 
 # Attention reads the whole cache, filled or not, so it grows as the text does.

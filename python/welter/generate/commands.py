@@ -16,8 +16,8 @@ import welter.torch as wt
 from welter import Error, _core
 from welter._hub import is_repository_name
 from welter._methods import other_quantization
-from welter._transcript import Transcript
-from welter.torch._decoding import cache_argument
+from welter.generate.decoder import cache_argument
+from welter.generate.transcript import Transcript
 
 _Conversation = list[dict[str, str]]
 

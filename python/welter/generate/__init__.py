@@ -1,0 +1,1 @@
+"""Generating text: `welter.torch.generate`, and the commands `generate` and `chat`."""
