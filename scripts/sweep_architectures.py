@@ -4,8 +4,8 @@ Usage: sweep_architectures.py weights|outputs [MODEL_TYPE]...
 
 weights  Builds each model at its default size, without memory, and names the large weights that would stay BF16.
          An expert's among them is a failure.
-outputs  Shrinks each causal language model, and compares its logits when packed, and `welter.torch.generate`, with
-         transformers' own. One that transformers cannot run at that size is named and passed over.
+outputs  Shrinks each causal language model, and compares its logits when packed, and its text with a `PackedCache`,
+         with transformers' own. One that transformers cannot run at that size is named and passed over.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 import welter.torch as wt
+from welter.generate.decoder import cache_argument
 from welter.torch.models import Options, selected_slots
 
 LARGE_SHARE = 0.01
@@ -110,11 +111,13 @@ def compare_outputs(model_type: str) -> str:
             return "passed over: still large"
         model = transformers.AutoModelForCausalLM.from_config(small_config(model_type), dtype=torch.bfloat16).eval()
         expected, wide = model(tokens).logits.float(), copy.deepcopy(model).float()
-        text, rounding = wide.generate(tokens, **options), (wide(tokens).logits - expected).norm()
+        text, rounding = model.generate(tokens, **options), (wide(tokens).logits - expected).norm()
     except Exception as error:
         return f"passed over: {error!r:.100}"
     try:
-        assert torch.equal(wt.generate(wide, tokens, **options), text), "the generated tokens differ"
+        if model._supports_default_dynamic_cache() and model.generation_config.cache_implementation is None:
+            cache = {cache_argument(model): wt.PackedCache(model.config)}
+            assert torch.equal(model.generate(tokens, **cache, **options), text), "the packed cache changes the text"
         assert torch.equal(wt.compress(model, exact=True)(tokens).logits.float(), expected), "exact logits differ"
         distance = (wt.compress(model, merge=True)(tokens).logits - expected).norm()
         assert distance <= max(3 * rounding, 0.02 * expected.norm()), "the logits differ by more than rounding"
