@@ -55,7 +55,8 @@ def test_generate_answers_as_transformers_does(device, generate, real_model, rea
     chat = [{"role": "user", "content": QUESTION}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
     model = AutoModelForCausalLM.from_pretrained(real_model, device_map=device)
-    expected = tokenizer.decode(model.generate(**prompt, max_new_tokens=2)[0, -2:], skip_special_tokens=True)
+    answer = model.generate(**prompt, max_new_tokens=8)[0, prompt.input_ids.shape[1] :]
+    expected = tokenizer.decode(answer, skip_special_tokens=True)
 
     status, output, _ = generate(
         real_bundle, "--prompt", QUESTION, "--max-new-tokens", 8, "--device", device, "--exact"
@@ -154,14 +155,16 @@ def test_a_system_message_goes_through_the_template(answer, generate, tmp_path):
 def test_chat_keeps_the_conversation_until_it_is_cleared(generate, chat_bundle, monkeypatch):
     prompts, real = [], wt.generate
     monkeypatch.setattr(wt, "generate", lambda model, ids, **rest: prompts.append(ids[0]) or real(model, ids, **rest))
-    monkeypatch.setattr(sys, "stdin", io.StringIO(f"One\n\nTwo\n/clear\nThree\n{'x' * 100}\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"One\n\n/help\nTwo\n/clear\nThree\n{'x' * 100}\n"))
     options = "--system", "S", "--max-new-tokens", 4, "--no-compile"
     status, output, errors = generate(chat_bundle, *options, command="chat")
     first, second, third = (ByT5Tokenizer().decode(prompt) for prompt in prompts)
     assert (first, third) == ("s:S;u:One;a:", "s:S;u:Three;a:")
     reply = second.removeprefix(first).removesuffix(";u:Two;a:")
     assert reply and output.startswith(_as_plain_text(reply))
-    assert status == 1 and "context holds 100" in errors
+    assert status == 1 and "context holds 100" in errors and "/exit" in errors
+    monkeypatch.setattr(sys, "stdin", io.StringIO("/exit\nFour\n"))
+    assert generate(chat_bundle, *options, command="chat")[:2] == (0, "") and len(prompts) == 3
 
 
 def test_generate_runs_a_model_with_no_keys_and_values(answer, tmp_path):

@@ -17,10 +17,8 @@ GROUPED_ATTENTION = "welter_grouped"
 
 def group_attention(model: Any) -> None:
     """Switches `model` to this attention, if it shares heads and would otherwise use transformers' `sdpa`."""
-    config = model.config
-    heads = getattr(config, "num_attention_heads", None)
-    shares_heads = getattr(config, "num_key_value_heads", None) not in (None, heads)
-    if shares_heads and config._attn_implementation == "sdpa" and model.is_backend_compatible():
+    shares_heads = any(getattr(module, "num_key_value_groups", 1) > 1 for module in model.modules())
+    if shares_heads and model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
         model.set_attn_implementation(GROUPED_ATTENTION)
 
 

@@ -1,6 +1,7 @@
 """`welter generate` and `welter chat`: text from a bundle, and what it cost."""
 
 import argparse
+import functools
 import json
 import resource
 import sys
@@ -17,9 +18,13 @@ from welter import Error, _core
 from welter._hub import is_repository_name
 from welter._methods import other_quantization
 from welter.generate.decoder import cache_argument
+from welter.generate.loop import may_use_own_loop
 from welter.generate.transcript import Transcript
 
 _Conversation = list[dict[str, str]]
+_CHAT_HELP = """/clear  Start the conversation again
+/help   Show these commands
+/exit   End, as Ctrl-D does"""
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -57,13 +62,17 @@ def chat(arguments: argparse.Namespace) -> None:
     if is_typed:
         import readline  # noqa: F401  It gives `input` editing and a history.
 
-        print("/clear starts again, and Ctrl-D ends.", file=sys.stderr)
+        print(_CHAT_HELP, file=sys.stderr)
     while True:
         try:
             line = input("> " if is_typed else "").strip()
         except EOFError:
             return
-        if line == "/clear":
+        if line == "/exit":
+            return
+        if line == "/help":
+            print(_CHAT_HELP, file=sys.stderr)
+        elif line == "/clear":
             conversation = _opening(arguments)
         elif line:
             asked = [*conversation, {"role": "user", "content": line}]
@@ -90,14 +99,14 @@ def _answer(
     batch, length = prompts.input_ids.shape
     transcript = Transcript(tokenizer, _stop_tokens(model, tokenizer), batch, shown)
     if cache is not None:
-        options[cache_argument(model) or "past_key_values"] = cache
-    wt.generate(
-        model,
+        options[cache_argument(model)] = cache
+    # With --exact the model may hold no packed weight that would tell `wt.generate` so, as when it is FP32.
+    generate = model.generate if arguments.exact else functools.partial(wt.generate, model, compile=arguments.compile)
+    generate(
         prompts.input_ids.to(model.device),
         attention_mask=prompts.attention_mask.to(model.device),
         max_new_tokens=_room_for_new_tokens(model.config, length, arguments.max_new_tokens),
         streamer=transcript,
-        compile=arguments.compile,
         **options,
     )
     return transcript
@@ -201,9 +210,9 @@ def _room_for_new_tokens(config: Any, prompt_length: int, wanted: int) -> int:
 
 
 def _may_compile(arguments: argparse.Namespace, model: Any) -> bool:
-    """Says so if it may, since the first time takes a while."""
-    may = model.device.type == "cuda" and not arguments.exact if arguments.compile is None else arguments.compile
-    may = may and arguments.kv_cache == "bf16"
+    """Whether the decode step will be compiled. If so this says it, since the first time takes a while."""
+    is_wanted = arguments.compile is not False and not arguments.exact and arguments.kv_cache == "bf16"
+    may = is_wanted and may_use_own_loop(model, arguments.compile)
     if may:
         print("Compiling the decode step, which is cached for next time (--no-compile skips it)", file=sys.stderr)
     return may

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import GradientCheckpointingLayer, PreTrainedConfig
-from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicCache, StaticLayer
 
 from welter.generate.attention import group_attention
 from welter.torch.plans import decoding_ahead, is_set_to_decode_ahead
@@ -31,31 +31,22 @@ _one_capture_at_a_time = threading.Lock()
 _can_be_graphed: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
-def static_layer_count(model: Any) -> int:
-    """The layers of `model`'s cache, or 0 unless it keeps only keys and values, which a static cache can hold."""
-    if model.config.is_encoder_decoder or not model._can_compile_fullgraph or cache_argument(model) is None:
-        return 0
-    try:
-        layers = StaticCache(config=model.config, max_cache_len=1).layers
-    except KeyError:  # A kind of layer that has no static form.
-        return 0
-    return len(layers) if all(type(layer) in (StaticLayer, StaticSlidingWindowLayer) for layer in layers) else 0
-
-
 class Decoder:
     """Continues a batch of prompts, a token at a time. On a GPU, each step is the replay of one CUDA graph.
 
-    `logits` are those of the next token. A graph holds addresses, so none outlives its decoder: weights may move.
+    `logits` are those of the next token. A graph holds addresses, and weights may move, so no graph outlives its
+    decoder. A step is safe to take, needed or not, while the texts are shorter than `safe_length`.
     """
 
     def __init__(
-        self, model: Any, prompts: Tensor, mask: Tensor, positions: Tensor, max_length: int, compile: bool, exact: bool
+        self, model: Any, prompts: Tensor, mask: Tensor, positions: Tensor, max_length: int, compile: bool
     ) -> None:
-        self._model, self._max_length, self._compile, self._exact = model, max_length, compile, exact
+        self._model, self._twin, self._max_length, self._compile = model, model, max_length, compile
+        self.safe_length = min(max_length, model.config.get_text_config().max_position_embeddings + 1)
         self._length = prompts.shape[1]
         capacity = self._capacity()
         # A sliding layer branches in Python on how full it is, which a graph would freeze. The mask alone does as well.
-        self._cache = _Cache(layers=[StaticLayer(capacity) for _ in range(static_layer_count(model))])
+        self._cache = _Cache(layers=[StaticLayer(capacity) for _ in DynamicCache(config=model.config).layers])
         self._mask = F.pad(mask.bool(), (0, capacity - self._length), value=True)
         self._tokens = prompts[:, -1:].clone()
         self._positions = positions[:, -1:].expand_as(self._tokens) + 1
@@ -77,7 +68,7 @@ class Decoder:
             self.logits = self._graph_logits
 
     def _capacity(self) -> int:
-        """Few sizes, since each is compiled: four between two powers of two."""
+        """The tokens that the cache should hold. Each size is compiled, so there are four between powers of two."""
         needed = max(min(self._max_length, self._length + _MOST_TOKENS_AHEAD), self._length + 1)
         step = max(_LEAST_CAPACITY, 1 << needed.bit_length() >> 3)
         return -(-needed // step) * step
@@ -95,8 +86,7 @@ class Decoder:
 
     def _forward(self, model: Any, tokens: Tensor, positions: Tensor) -> Tensor:
         inputs = {cache_argument(model): self._cache, "attention_mask": self._mask, "position_ids": positions}
-        last_only = {"logits_to_keep": 1} if "logits_to_keep" in _arguments(model) else {}
-        return model(tokens, **inputs, **last_only, use_cache=True, return_dict=True).logits[:, -1]
+        return model(tokens, **inputs, logits_to_keep=1, use_cache=True, return_dict=True).logits[:, -1]
 
     def _step(self) -> Tensor:
         with decoding_ahead(self._model) if is_set_to_decode_ahead(self._model) else contextlib.nullcontext():
@@ -136,7 +126,7 @@ class Decoder:
             self._graph = graph
 
     def _warm_up(self) -> None:
-        """Compilation and lazy set-up cannot be captured."""
+        """Runs a step before the capture, since compiling and lazy set-up cannot be captured."""
         if self._compile:
             try:
                 _compile_layers(self._twin, self._cache)
@@ -152,8 +142,7 @@ class Decoder:
     def _new_twin(self) -> Any:
         configs: dict[int, Any] = {}
         twin = _twin_of(self._model, configs)
-        if not self._exact:
-            group_attention(twin)
+        group_attention(twin)
         for config in configs.values():  # As in `model.generate`: on most GPUs a grouped product waits for the host.
             if self._tokens.is_cuda and getattr(config, "_experts_implementation", None) in ("grouped_mm", "auto"):
                 config._experts_implementation_internal = "batched_mm"
@@ -162,23 +151,13 @@ class Decoder:
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """All graphs are captured on one stream, since cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
 
 
-def _arguments(model: Any) -> frozenset[str]:
-    return _parameter_names(type(model).forward)
-
-
-@functools.cache
-def _parameter_names(function: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(function).parameters)
-
-
-def cache_argument(model: Any) -> Any:
-    """transformers has renamed it."""
-    arguments = _arguments(model)
-    return next((name for name in ("cache", "past_key_values") if {name, "position_ids"} <= arguments), None)
+def cache_argument(model: Any) -> str:
+    """The name by which `model` takes a cache, which later releases of transformers have changed."""
+    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
 
 
 def _twin_of(module: Any, configs: dict[int, Any]) -> Any:
