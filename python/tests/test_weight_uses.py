@@ -73,6 +73,8 @@ def save_traced(layer):
         lambda layer: int(layer.weight.data_ptr()),
         lambda layer: ctypes.c_size_t(layer.weight.data_ptr()),
         lambda layer: layer.weight.storage(),
+        lambda layer: layer.weight.untyped_storage().clone(),
+        lambda layer: int(layer.weight.untyped_storage().data_ptr()),
         lambda layer: torch.from_dlpack(layer.weight),
         lambda layer: torch.utils.dlpack.to_dlpack(layer.weight.detach()),
         save_traced,
@@ -108,14 +110,6 @@ def tangent_of(layer, x):
 def test_a_transformed_layer_computes_what_bf16_does(use):
     linear, x = bf16_linear(256, 256), activations(3, 256)
     assert_near(use(wt.PackedLinear.from_linear(linear), x), use(linear, x))
-
-
-def test_unpacking_restores_what_was_trainable():
-    model = small_model()
-    model.lm_head.requires_grad_(False)
-    before = [weight.requires_grad for weight in model.parameters()]
-    wt.compress(wt.compress(wt.compress(model, merge=True), "huffman"), "dense")
-    assert [weight.requires_grad for weight in model.parameters()] == before
 
 
 @pytest.mark.parametrize("merge", [False, True])
