@@ -21,7 +21,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import welter.torch as wt
 from welter.generate.decoder import cache_argument
-from welter.torch.models import Options, selected_slots
+from welter.torch.models import find_slots
 
 LARGE_SHARE = 0.01
 MOST_PARAMETERS = 60_000_000
@@ -77,7 +77,7 @@ def weights_left(model_type: str) -> set[str] | None:
             model = auto.from_config(transformers.AutoConfig.for_model(model_type))
     except Exception:  # It has no default configuration, or needs another library.
         return None
-    slots, counts = selected_slots(model, Options()), defaultdict(int)
+    slots, counts = find_slots(model), defaultdict(int)
     for name, weight in model.named_parameters():
         owner, _, attribute = name.rpartition(".")
         if name not in slots and weight.dim() > 1:

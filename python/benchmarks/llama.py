@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaForCausalLM, LlamaRotaryEmbedding
 
 import welter.torch as wt
-from welter.torch.merge import merge_projections
-from welter.torch.tensor import pack
 
 _FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 _SHAPES = {
@@ -63,12 +61,15 @@ def convert(name: str, part: nn.Module) -> None:
 
 
 def _pack_uncompressed(part: nn.Module) -> None:
-    """The control: Welter's kernels, merging and fusion on all 16 bits. `compress` takes "dense" to mean unpacking."""
-    for module in part.modules():
-        if type(module) is nn.Linear:
-            module.weight = nn.Parameter(pack(module.weight, "dense"), requires_grad=False)
-            module.__class__ = wt.PackedLinear
-    merge_projections(part)
+    """The control: Welter's kernels, merging and fusion on all 16 bits.
+
+    `compress` keeps that layout only for batch invariance, so the matrices are then given the usual mode.
+    """
+    layers = [module for module in part.modules() if type(module) is nn.Linear]
+    if layers:
+        wt.compress(part, "dense", merge=True, batch_invariant=True)
+    for storage in {layer.weight._storage for layer in layers}:
+        storage.hold(storage.packed, storage.info, mode="fast")
 
 
 class _SharedProduct(nn.Module):

@@ -10,6 +10,8 @@ from torch import nn
 
 import welter.torch as wt
 from support import activations, assert_near, assert_same_bits, bf16_linear, logits_of, random_tokens, small_model
+from welter.torch.matrix import Matrix
+from welter.torch.tracing import find_swiglu
 
 MODES = [torch.no_grad, torch.inference_mode]
 
@@ -78,24 +80,149 @@ class Projections(nn.Module):
         return self.q_proj(x) + self.k_proj(x) + self.v_proj(x)
 
 
-class Meddling(Projections):
+class Reshaping(Projections):
+    """As attention is commonly written."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(64, dtype=torch.bfloat16)
+
+    def forward(self, x, mask=None):
+        shape = (*x.shape[:-1], -1, 64)
+        q = self.norm(self.q_proj(x).view(shape))
+        k = self.k_proj(x).view(x.size(0), -1, 64)
+        return (q + k + self.v_proj(x).view(shape)).flatten(1)
+
+
+def negate_first(values):
+    values[0].neg_()
+
+
+def augment(x):
+    x *= -1
+
+
+def meddling(write):
+    class Meddling(Projections):
+        is_on = False
+
+        def forward(self, x, flag=None):
+            alias, held = x.view(-1), [x]
+            q = self.q_proj(x)
+            write(self, flag, x, alias, held)
+            return q + self.k_proj(x) + self.v_proj(x)
+
+    return Meddling
+
+
+class Repeating(Projections):
     def forward(self, x):
-        q = self.q_proj(x)
-        torch.neg(x, out=x)
-        return q + self.k_proj(x) + self.v_proj(x)
+        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        q.neg_()
+        return 2 * self.q_proj(x) + q + k + v + self.k_proj(x.neg_())
+
+
+PARENTS = {
+    "plain": (Projections, True),
+    "reshaping": (Reshaping, True),
+    "repeating": (Repeating, True),
+    "out": (meddling(lambda self, flag, x, alias, held: torch.neg(x, out=x)), False),
+    "augmented": (meddling(lambda self, flag, x, alias, held: augment(x)), False),
+    "alias": (meddling(lambda self, flag, x, alias, held: alias.neg_()), False),
+    "helper": (meddling(lambda self, flag, x, alias, held: negate_first(held)), False),
+    "data": (meddling(lambda self, flag, x, alias, held: x.data.neg_()), False),
+    "by default": (meddling(lambda self, flag, x, alias, held: flag is None and x.neg_()), False),
+    "in evaluation": (meddling(lambda self, flag, x, alias, held: self.training or x.neg_()), False),
+    "switched on later": (meddling(lambda self, flag, x, alias, held: self.is_on and x.neg_()), True),
+}
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("kind", [Projections, Meddling])
+@pytest.mark.parametrize("kind", PARENTS)
 def test_an_input_that_changes_between_projections_is_read_again(kind, mode):
-    reference = kind()
+    parent, merges = PARENTS[kind]
+    reference = parent()
     merged = wt.compress(copy.deepcopy(reference), merge=True)
-    assert (merged.q_proj.weight._storage is merged.v_proj.weight._storage) == (kind is Projections)
+    assert (merged.q_proj.weight._storage is merged.v_proj.weight._storage) == merges
+    for model in (reference, merged):
+        model.eval().is_on = True
     with mode():
         x = activations(2, 256)
         assert_near(merged(x.clone()), reference(x.clone()))
         merged.q_proj(x)
         assert_near(merged.k_proj(x.neg_()), reference.k_proj(x))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@torch.no_grad()
+def test_a_traced_parent_without_source_runs_one_product(is_compiled, monkeypatch):
+    scope = {"Reshaping": Reshaping}
+    exec("class Made(Reshaping):\n def forward(self, x): return Reshaping.forward(self, x)", scope)
+    reference, x = scope["Made"](), activations(2, 256)
+    merged, products, multiply = wt.compress(copy.deepcopy(reference), merge=True), [], Matrix.multiply
+    monkeypatch.setattr(Matrix, "multiply", lambda *call: products.append(1) or multiply(*call))
+    if is_compiled:
+        merged.compile(fullgraph=True, backend="aot_eager")
+    assert_near(merged.eval()(x), reference(x))
+    assert len(products) == 1
+
+
+class Mlp(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = bf16_linear(), bf16_linear(), bf16_linear(384, 256)
+        self.finish, self.scale, self.seen = finish, 1, []
+
+    def forward(self, x):
+        self.seen.append(x)
+        return self.down_proj(self.finish(self, nn.functional.silu(self.gate_proj(x)) * self.up_proj(x)))
+
+
+@pytest.mark.parametrize(
+    "finish", [lambda self, y: y if self.scale == 1 else y * self.scale, lambda self, y: y if self.training else -y]
+)
+@torch.no_grad()
+def test_a_path_that_the_trace_did_not_take_is_not_fused_away(finish):
+    reference, x = Mlp(finish), activations(2, 256)
+    merged = wt.compress(copy.deepcopy(reference), merge=True)
+    assert not merged.seen
+    for model in (reference, merged):
+        model.eval().scale = 3
+    assert_near(merged(x), reference(x))
+
+
+class Halves(nn.Module):
+    def forward(self, y):
+        gate, up = y.chunk(2, dim=-1)
+        return nn.functional.silu(gate) * up
+
+
+class WithBias(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), None
+
+
+@pytest.mark.parametrize(
+    ("finish", "is_found"),
+    [
+        (lambda self, y: self.act(y), True),
+        (lambda self, y: self.act(y) * 2, True),
+        (lambda self, y: self.act(y * 2), False),
+        (lambda self, y: self.act(y) + y.sum(), False),
+        (lambda self, y: self.act(y) + self.gate_up_proj.weight.sum(), False),
+        (lambda self, y: self.act(y) if len(y) > 1 else y, False),
+    ],
+)
+def test_swiglu_is_found_behind_one_layer_for_gate_and_up(finish, is_found):
+    mlp = nn.ModuleDict({"gate_up_proj": WithBias(4, 8), "act": Halves()})
+
+    def forward(x):
+        y, _ = mlp.gate_up_proj(x)
+        return finish(mlp, y)
+
+    mlp.forward = forward
+    step = find_swiglu(mlp, ["gate_up_proj"], activations=(Halves,))
+    assert (step and step.target) == ("act" if is_found else None)
 
 
 def test_a_module_that_peft_saves_whole_is_the_one_that_runs(models):

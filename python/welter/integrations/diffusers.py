@@ -29,6 +29,10 @@ class WelterQuantizer(DiffusersQuantizer):
         deferring_for.set(weakref.ref(self))
         return device_map
 
+    def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
+        if hasattr(self, "loader"):  # This is diffusers' second call, which has the final map.
+            self.loader.follow(device_map)
+
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         self.files = tuple(checkpoint_files)
         return loaded_keys
@@ -55,7 +59,7 @@ class WelterQuantizer(DiffusersQuantizer):
         del model.quantization_method
         model._internal_dict = type(model.config)(without_mark(model.config))
         # `from_single_file` names no files, and calls every checkpoint quantised.
-        self.loader.finish(was_asked=not (self.pre_quantized and self.files))
+        self.loader.packer.finish(was_asked=not (self.pre_quantized and self.files))
         del self.loader
 
     def _dequantize(self, model: Any) -> Any:

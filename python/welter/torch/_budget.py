@@ -1,99 +1,119 @@
-"""A memory budget: measuring what each of a model's matrices would take, for the native choice of layouts."""
+"""A memory budget: which matrices must be `huffman` for a model to fit. The native `choose_layouts` has the rule."""
 
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from welter import _core
 from welter.torch import native
-from welter.torch.merge import merge_candidates, merged_values
+from welter.torch.sharding import local_part
+from welter.torch.storage import Storage
 from welter.torch.tensor import PackedTensor
 
-# Upper estimates for typical weights, for planning before their values can be read.
-BYTES_PER_WEIGHT = dict.fromkeys(_core.LAYOUTS, 2.0) | {"auto": 1.53, "palette": 1.53, "huffman": 1.4, "block": 1.56}
+# Upper estimates for typical weights, for planning before any values can be read.
+BYTES_PER_WEIGHT = {"dense": 2.0, "palette": 1.53, "huffman": 1.4, "block": 1.56}
+# The matrices yet to come are taken to be this much larger than those seen, so that few have to be packed again.
+_CAUTION = 1.005
 
-# The matrix that a parameter of this name would be packed as, or None if it cannot be read yet.
-ReadMatrix = Callable[[str], Tensor | None]
-
-
-class _Unit(NamedTuple):
-    """Parameters that must share a layout: one, or those that are to be merged."""
-
-    names: list[str]
-    interleaved: bool = False
+_Names = tuple[str, ...]  # The weights of one matrix.
 
 
-def choose_layouts(
-    model: nn.Module,
-    packable: Mapping[str, bool],
-    tied: Mapping[str, str],
-    read: ReadMatrix,
-    *,
-    budget_bytes: int,
-    merge: bool,
-    decode_ahead: bool,
-    on_host: Sequence[str] = (),
-) -> dict[str, str]:
-    """A layout for each parameter in `packable`, which says of each whether it is multiplied by or only looked up.
+class Claim(NamedTuple):
+    """What is known of a matrix before it is read."""
 
-    `tied` gives, for a parameter that will be the same tensor as another, the other's name.
-    """
-    weights = dict(model.named_parameters(remove_duplicate=False))
-    first_names: dict[int, str] = {}
-    owners = {
-        name: first_names.setdefault(id(weights.get(tied.get(name, name), weight)), name)
-        for name, weight in weights.items()
-    }
-    packed = dict.fromkeys(owners[name] for name in packable if name not in on_host)
-    multiplied = {owners[name] for name in packable if packable[name]}
-    units = _units(model, list(packed), merge)
-
-    others = [weights[name] for name in first_names.values() if name not in packed and name not in on_host]
-    other_bytes = sum(weight.nbytes for weight in others)
-    if decode_ahead:
-        counts = (sum(weights[name].numel() for name in unit.names) for unit in units if unit.names[0] in multiplied)
-        other_bytes += _core.slot_reserve_bytes(max(counts, default=0))
-
-    sizes = [(*_sizes(unit, weights, read), unit.names[0] in multiplied) for unit in units]
-    layouts = _core.choose_layouts(sizes, other_bytes, budget_bytes)
-    chosen = {name: layout for unit, layout in zip(units, layouts, strict=True) for name in unit.names}
-    return {name: chosen.get(owners[name], "palette") for name in packable}
+    weights: int
+    is_multiplied: bool
 
 
-def _units(model: nn.Module, names: list[str], merge: bool) -> list[_Unit]:
-    units = {name: _Unit([name]) for name in names}
-    for members, interleaved in merge_candidates(model) if merge else ():
-        group = [f"{member}.weight" for member in members]
-        if all(name in units for name in group):
-            units[group[0]] = _Unit(group, interleaved)
-            for name in group[1:]:
-                del units[name]
-    return list(units.values())
+class Sizes(NamedTuple):
+    """A matrix's bytes in each layout, or in BF16 where a layout would not shrink it."""
+
+    palette: int
+    huffman: int
 
 
-def _sizes(unit: _Unit, weights: Mapping[str, Tensor], read: ReadMatrix) -> tuple[int, int]:
-    """Its bytes in `palette` and in `huffman`."""
-    matrices = [matrix for matrix in map(read, unit.names) if matrix is not None]
-    count = sum(weights[name].numel() for name in unit.names)
+class Budget:
+    """Plans all layouts from the sizes that it has, and from estimates of the rest. Each new size improves the plan."""
 
-    def size_in(layout: str) -> int:
-        if len(matrices) < len(unit.names):
-            return round(count * BYTES_PER_WEIGHT[layout])
-        apart = [native.resident_bytes(matrix, layout) for matrix in matrices]
-        if len(apart) == 1 or any(size == matrix.nbytes for size, matrix in zip(apart, matrices, strict=True)):
-            return sum(apart)  # A part that stays BF16 keeps the others from merging.
-        return native.resident_bytes(merged_values(matrices, unit.interleaved), layout)
+    def __init__(self, total_bytes: int, other_bytes: int, decode_ahead: bool, claims: dict[_Names, Claim]) -> None:
+        self._total_bytes, self._other_bytes, self._decode_ahead = total_bytes, other_bytes, decode_ahead
+        self._claims = claims
+        self._measured: dict[_Names, Sizes] = {}
+        self._chosen: dict[_Names, str] = {}
+        self._names_of = weakref.WeakKeyDictionary[Storage, _Names]()
+        self._plan: dict[_Names, str] | None = None
 
-    return size_in("palette"), size_in("huffman")
+    def regroup(self, claims: dict[_Names, Claim]) -> None:
+        """Takes other claims in place of those of the matrices that are yet to be packed."""
+        self._claims, self._plan = claims, None
+
+    def record(self, names: _Names, sizes: Sizes) -> None:
+        self._measured[names], self._plan = sizes, None
+
+    def plan(self) -> dict[_Names, str]:
+        """Raises, naming the least budget that would do, if every matrix has been measured and they cannot fit."""
+        if self._plan is None:
+            rates, matrices = self._bytes_per_weight(), []
+            for names, claim in self._claims.items():
+                estimate = Sizes(*(round(claim.weights * rate) for rate in rates))
+                matrices.append((*self._measured.get(names, estimate), claim.is_multiplied))
+            other_bytes, total_bytes = self._other_bytes + self._scratch_bytes(), self._total_bytes
+            if self._has_estimates():
+                total_bytes = max(total_bytes, other_bytes + sum(min(matrix[:2]) for matrix in matrices))
+            self._plan = dict(zip(self._claims, _core.choose_layouts(matrices, other_bytes, total_bytes), strict=True))
+        return self._plan
+
+    def choose(self, names: _Names, measure: Callable[[], Sizes]) -> str:
+        """The layout for a matrix that is being packed: `palette`, unless that takes the model past the plan so far."""
+        if names not in self._measured:
+            self.record(names, measure())
+        plan, sizes = self.plan(), self._measured
+        layout = self._chosen.setdefault(names, "palette")
+        excess = sum(
+            getattr(sizes[each], chosen) - getattr(sizes[each], plan[each]) for each, chosen in self._chosen.items()
+        )
+        # `enforce` cannot reach a matrix that stays BF16, so one that only `huffman` shrinks must not wait for it.
+        is_last_chance = self._has_estimates() and sizes[names].palette == 2 * self._claims[names].weights
+        if (excess > 0 or is_last_chance) and sizes[names].huffman < sizes[names].palette:
+            layout = self._chosen[names] = "huffman"
+        return layout
+
+    def track(self, names: _Names, storage: Storage) -> None:
+        self._names_of[storage] = names
+
+    def enforce(self, model: nn.Module) -> int:
+        """Packs matrices again, in place, if estimates have let `model` outgrow the budget. Returns the bytes left."""
+        held = [each for each in held_weights(model) if isinstance(each, Tensor) or not each.packing.stays_on_host]
+        ours = {each: self._names_of[each] for each in held if isinstance(each, Storage) and each in self._names_of}
+        sizes = [
+            (each.nbytes, self._measured[names].huffman, self._claims[names].is_multiplied)
+            for each, names in ours.items()
+        ]
+        other_bytes = sum(each.nbytes for each in held) - sum(each.nbytes for each in ours) + self._scratch_bytes()
+        for storage, layout in zip(ours, _core.choose_layouts(sizes, other_bytes, self._total_bytes), strict=True):
+            if layout == "huffman":
+                storage.hold(*native.encode(storage.matrix.decode(), layout))
+        return self._total_bytes - sum(each.nbytes for each in held)
+
+    def _has_estimates(self) -> bool:
+        return not self._claims.keys() <= self._measured.keys()
+
+    def _bytes_per_weight(self) -> list[float]:
+        """In `palette` and in `huffman`, for the matrices that have not been measured."""
+        counts = {names: self._claims[names].weights for names in self._measured.keys() & self._claims.keys()}
+        seen = [self._measured[names] for names, count in counts.items() if count]
+        if not seen:
+            return [BYTES_PER_WEIGHT[layout] for layout in Sizes._fields]
+        return [_CAUTION * sum(sizes) / sum(counts.values()) for sizes in zip(*seen, strict=True)]
+
+    def _scratch_bytes(self) -> int:
+        counts = (claim.weights for claim in self._claims.values() if claim.is_multiplied and self._decode_ahead)
+        return _core.slot_reserve_bytes(max(counts, default=0))
 
 
-def resident_bytes(model: nn.Module) -> int:
-    """What counts against a budget: every parameter once, but for experts in host memory."""
-    sizes = {}
-    for weight in model.parameters():
-        if not isinstance(weight, PackedTensor):
-            sizes[id(weight)] = weight.nbytes
-        elif not weight._storage.packing.stays_on_host:
-            sizes[id(weight._storage)] = weight._storage.nbytes
-    return sum(sizes.values())
+def held_weights(model: nn.Module) -> list[Storage | Tensor]:
+    """What holds `model`'s parameters in this process, each once: a packed one's storage, or an ordinary tensor."""
+    parts = map(local_part, model.parameters())
+    return list(dict.fromkeys(part._storage if isinstance(part, PackedTensor) else part for part in parts))

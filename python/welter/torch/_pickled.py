@@ -20,7 +20,7 @@ _MOVED = {
         "_Method": "welter.torch.loading.Method",
         "_Quantizer": "welter.integrations.diffusers.WelterQuantizer",
     },
-    "_compress": {"Options": "welter.torch.models.Options"},
+    "_compress": {"Options": "welter.torch.packer.Options"},
 }
 
 

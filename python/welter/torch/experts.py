@@ -68,7 +68,7 @@ def choose_forward(module: Any, wants_ours: bool) -> None:
     if wants_ours and current in ("grouped_mm", "auto"):
         module._replaced_implementation, module.config._experts_implementation = current, IMPLEMENTATION
     elif not wants_ours and current == IMPLEMENTATION:
-        module.config._experts_implementation = getattr(module, "_replaced_implementation", "grouped_mm")
+        module.config._experts_implementation = vars(module).pop("_replaced_implementation", "grouped_mm")
 
 
 def _follows_convention(module: Any) -> bool:

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from welter._core import LAYOUTS
 from welter.torch import _exact
+from welter.torch.packer import Options, is_trainable
 from welter.torch.sharding import local_part
 from welter.torch.tensor import PackedTensor, pack
 
@@ -30,13 +30,13 @@ class PackedLinear(nn.Linear):
         `layout` is "palette", "huffman", "block", "dense", or "auto" for "palette" unless that gains nothing.
         With `exact`, outputs equal `linear`'s bit for bit. With `batch_invariant`, they do not depend on the batch.
         """
-        check_layout(layout)
+        mode = Options(layout, exact, batch_invariant=batch_invariant).mode
         if linear.weight.dtype != torch.bfloat16:
             raise TypeError(f"only torch.bfloat16 weights can be packed, and this one is {linear.weight.dtype}")
         if linear.weight.is_meta:
             raise ValueError("a weight on the meta device has no values to pack")
         layer = cls(linear.in_features, linear.out_features, bias=False, device="meta")
-        packed = pack_weight(linear.weight, layout, forced=layout != "auto", mode=mode_of(exact, batch_invariant))
+        packed = pack_weight(linear.weight, layout, forced=layout != "auto", mode=mode)
         layer.weight = nn.Parameter(linear.weight.detach().clone() if packed is None else packed, requires_grad=False)
         if linear.bias is not None:
             layer.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
@@ -108,17 +108,6 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def mode_of(exact: bool, batch_invariant: bool) -> str:
-    if exact and batch_invariant:
-        raise ValueError("exact=True rules out batch_invariant=True: BF16's own outputs depend on the batch")
-    return "exact" if exact else "batch_invariant" if batch_invariant else "fast"
-
-
-def check_layout(layout: str) -> None:
-    if layout != "auto" and layout not in LAYOUTS:
-        raise ValueError(f"unknown layout {layout!r}: choose auto, {', '.join(LAYOUTS)}")
-
-
 def pack_weight(
     weight: Tensor, layout: str, *, forced: bool = False, mode: str = "fast", **packing: bool
 ) -> PackedTensor | None:
@@ -129,13 +118,6 @@ def pack_weight(
     values, layout = weight.detach().contiguous(), "palette" if layout == "auto" else layout
     packed = pack(values, layout, mode=mode, trainable=is_trainable(weight), **packing)
     return packed if forced or packed._storage.info.is_worth_packing else None
-
-
-def is_trainable(weight: Tensor) -> bool:
-    """Whether the BF16 model would train it. A checkpoint's tensor becomes a parameter that it would."""
-    if isinstance(weight, PackedTensor):
-        return weight.trainable
-    return weight.requires_grad or not isinstance(weight, nn.Parameter)
 
 
 def check_exact_schedules(module: nn.Module, token_counts: Iterable[int] = ()) -> None:

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from welter import _core
 from welter._hub import BaseArgument
 from welter._methods import METHOD
-from welter.torch._budget import BYTES_PER_WEIGHT, resident_bytes
 from welter.torch.files import stored_tensors
-from welter.torch.models import Options, adapt_module, compress, finish, layouts_for, pack_for_slot, selected_slots
+from welter.torch.models import ModelPacker
+from welter.torch.packer import Options
 from welter.torch.sharding import is_sharded, local_part, sharded_like
 
 
@@ -59,25 +59,24 @@ class Loader:
         prefix: str = "",
     ) -> None:
         """With a memory budget, this first reads and measures each matrix. The files' names may lack `prefix`."""
-        self.model, self.options = model, config
-        self.slots = selected_slots(model, config)
+        self.model, self.packer = model, ModelPacker(model, config, tied)
+        self.follow(device_map)
         paths = [file for file in files if Path(file).suffix == ".safetensors"]
         self.stored = stored_tensors(paths, config.base, lazily=False, download=True)
-        for slot in self.slots.values():
-            adapt_module(slot.module, config)
 
         def read(name: str) -> Tensor | None:
             stored = self.stored.get(name) or self.stored.get(name.removeprefix(f"{prefix}."))
-            if stored is None or stored.shape != self.slots[name].weight.shape:
+            if stored is None or stored.shape != self.packer.slots[name].weight.shape:
                 return None
             return stored.read(_first_gpu_or_cpu(device_map)).bfloat16()
 
-        self.layouts = layouts_for(model, self.slots, config, read, tied)
+        self.packer.measure(read)
 
-    def bytes_per_element(self, name: str, placeholder: Tensor) -> float:
-        if name not in self.slots or placeholder.dtype != torch.bfloat16:
-            return placeholder.element_size()
-        return 0 if self.slots[name].is_experts and self.options.host_experts else BYTES_PER_WEIGHT[self.layouts[name]]
+    def follow(self, device_map: Any) -> None:
+        """accelerate hooks each module of a model that is in several places, and hooked projections cannot merge."""
+        places = set(device_map.values()) if isinstance(device_map, Mapping) else set()
+        if len(places) > 1 or "disk" in places:
+            self.packer.keep_apart()
 
     def convert(self, name: str, value: Tensor, placeholder: Tensor) -> Tensor:
         """`value` as the model should hold it. If the placeholder is sharded, `value` is this process's part."""
@@ -86,18 +85,11 @@ class Loader:
                 f"{name} is {tuple(value.shape)} in the checkpoint, but the model's configuration makes it "
                 f"{tuple(shape)}"
             )
-        if name in self.slots:
-            value = pack_for_slot(self.slots[name], value, self.options.with_layout(self.layouts[name]))
+        if name in self.packer.slots:
+            value = self.packer.parameter_for(name, value)
         elif isinstance(placeholder, nn.Parameter) or is_sharded(placeholder):
             value = nn.Parameter(value, value.is_floating_point())
         return sharded_like(value, placeholder) if is_sharded(placeholder) else value
-
-    def finish(self, was_asked: bool) -> None:
-        """`was_asked` says that the caller asked for packing, and did not just open a bundle."""
-        finish(self.model, self.options, was_asked=was_asked)
-        if self.options.memory_bytes is not None and resident_bytes(self.model) > self.options.memory_bytes:
-            options = {field.name: getattr(self.options, field.name) for field in fields(Options)}
-            compress(self.model, **options)  # Some weights could only be estimated, and were larger.
 
 
 def _first_gpu_or_cpu(device_map: Any) -> torch.device:

@@ -1,75 +1,27 @@
-"""Packing the weights of a whole model."""
+"""Packing any `nn.Module`: finding its layers, handing their weights to the packer, and putting the results in."""
 
 import logging
 import os
 import sys
-import weakref
-from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from welter import _core
-from welter.torch import _budget, experts, slabs
-from welter.torch.linear import PackedLinear, check_exact_schedules, check_layout, is_trainable, mode_of, pack_weight
-from welter.torch.merge import merge_projections, release_parents, separate_projection
-from welter.torch.plans import follow_plan
+from welter.torch import experts, merge
+from welter.torch._budget import BYTES_PER_WEIGHT, held_weights
+from welter.torch.linear import PackedLinear, check_exact_schedules
+from welter.torch.packer import Merge, Options, Packer, Weight
 from welter.torch.sharding import check_sharding, is_sharded, local_part, sharded_like
-from welter.torch.storage import Storage
 from welter.torch.tensor import PackedTensor
 from welter.torch.training import thaw_when_replaced
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 logger = logging.getLogger("welter")
-
-
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `compress`, checked."""
-
-    layout: str = "auto"
-    exact: bool = False
-    only: str | Iterable[str] | None = None
-    merge: bool = False
-    host_experts: bool = False
-    memory: int | str | None = None
-    plan: str | os.PathLike[str] | None = None
-    decode_ahead: bool = False
-    batch_invariant: bool = False
-
-    def __post_init__(self) -> None:
-        check_layout(self.layout)
-        if self.exact and self.merge:
-            raise ValueError("exact=True rules out merge=True: a merged product adds in another order")
-        if self.mode != "fast" and (self.plan is not None or self.decode_ahead):
-            raise ValueError(f"{self.mode}=True rules out plan= and decode_ahead=True: such products follow no plan")
-        if self.memory_bytes is not None and self.layout != "auto":
-            raise ValueError(f"memory= chooses the layouts itself, so layout must be 'auto', not {self.layout!r}")
-        if self.plan is not None:
-            _core.read_plan(self.plan)  # So that a malformed one is refused before any work.
-        if self.only is not None:
-            object.__setattr__(self, "only", (self.only,) if isinstance(self.only, str) else tuple(self.only))
-
-    @property
-    def mode(self) -> str:
-        return mode_of(self.exact, self.batch_invariant)
-
-    @property
-    def memory_bytes(self) -> int | None:
-        return None if self.memory is None else _core.parse_bytes(str(self.memory))
-
-    def with_layout(self, layout: str) -> "Options":
-        """The options for one weight, whose layout is settled."""
-        return replace(self, layout=layout, memory=None, plan=None)
-
-    def selects(self, parameter_name: str) -> bool:
-        names = parameter_name, parameter_name.rpartition(".")[0]
-        return self.only is None or any(fnmatchcase(name, glob) for name in names for glob in self.only)
 
 
 class Slot(NamedTuple):
@@ -83,6 +35,118 @@ class Slot(NamedTuple):
     @property
     def weight(self) -> Tensor:
         return getattr(self.module, self.attribute)
+
+
+class ModelPacker:
+    """The packer for a model that may still be on the meta device. Whoever has the values calls `parameter_for`.
+
+    `tied` gives, for a parameter that is going to be the same tensor as another, the other's name.
+    """
+
+    def __init__(self, model: nn.Module, options: Options, tied: Mapping[str, str] | None = None) -> None:
+        check_sharding(model, options)
+        self.model, self.options, every_slot = model, options, find_slots(model)
+        self.slots = {name: slot for name, slot in every_slot.items() if _is_selected(name, options)}
+        if options.batch_invariant and any(slot.is_experts for slot in self.slots.values()):
+            raise ValueError("batch_invariant=True does not cover packed experts: leave them out with only=")
+        if options.only and not self.slots:
+            raise ValueError(
+                f"only={list(options.only)} matches no weight; their names are like {list(every_slot)[:3]}"
+            )
+
+        # The packer knows each tensor by one name, that of the first selected slot that holds it.
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        names_of = defaultdict(list)
+        for name, parameter in parameters.items():
+            names_of[parameters.get((tied or {}).get(name, name), parameter)].append(name)
+        self._first_names: dict[str, str] = {}
+        self.holders: dict[str, set[tuple[nn.Module, str]]] = {}  # By that name, each module and attribute with it.
+        weights, other_bytes = {}, 0
+        for tensor, names in names_of.items():
+            first = next((name for name in names if name in self.slots), None)
+            if first is None:
+                other_bytes += tensor.nbytes
+                continue
+            self._first_names |= dict.fromkeys(names, first)
+            self.holders[first] = {
+                (model.get_submodule(path), own) for path, _, own in (each.rpartition(".") for each in names)
+            }
+            looks_up = [isinstance(module, nn.Embedding) for module, _ in self.holders[first]]
+            slot = self.slots[first]
+            on_host = slot.is_experts and options.host_experts
+            weights[first] = Weight(tensor.shape, not all(looks_up), any(looks_up), slot.transposed, on_host=on_host)
+            if tensor.is_meta:  # A library that is about to load the model looks at the modules' classes first.
+                self._adapt(first)
+
+        self._merges = dict(self._find_merges()) if options.merge and not options.unpacks else {}
+        self._packer = Packer(options, weights, self._merges, other_bytes)
+        self._stand_ins: dict[str, nn.Parameter] = {}  # What merged projections hold until their siblings have come.
+        self._replacements: dict[str, Tensor] = {}
+
+    def measure(self, read: Callable[[str], Tensor | None]) -> None:
+        """As `Packer.measure`. Only weights that the model holds in BF16 are read."""
+        self._packer.measure(lambda name: read(name) if _is_bf16(weight := self.slots[name].weight) else weight)
+
+    def bytes_per_element(self, name: str, placeholder: Tensor) -> float:
+        """An estimate, for dividing a model between devices before it is loaded."""
+        if name not in self.slots or not _is_bf16(placeholder):
+            return placeholder.element_size()
+        if self.slots[name].is_experts and self.options.host_experts:
+            return 0
+        return BYTES_PER_WEIGHT[self._packer.planned_layout(self._first_names[name])]
+
+    def keep_apart(self) -> None:
+        """Merges no more projections."""
+        self._replace_stand_ins(self._packer.keep_apart())
+
+    def parameter_for(self, name: str, values: Tensor) -> nn.Parameter:
+        """What the caller is to put in this slot. Of a sharded weight, both are this process's part."""
+        name = self._first_names[name]
+        results = self._packer.pack(name, values)
+        parameter = _as_parameter(results.pop(name))
+        if self._packer.is_waiting(name):
+            self._stand_ins[name] = parameter
+        self._replace_stand_ins(results)
+        self._adapt(name)
+        return parameter
+
+    def finish(self, was_asked: bool = True) -> None:
+        """`was_asked` says that the user asked for packing, and did not just open a bundle."""
+        self.keep_apart()  # A checkpoint may lack a sibling.
+        merge.release_parents(self.model)
+        for candidate in self._merges.values():
+            merge.join(candidate)
+        warm_up(self.model, ())
+        self._packer.finish(self.model)
+        _log_summary(self.model, self.options, was_asked)
+
+    def _find_merges(self) -> Iterator[tuple[Merge, merge.Candidate]]:
+        # Merging would untie a tied weight, and a projection that two parents share can be in only one matrix.
+        free = {self.slots[name].module: name for name, holders in self.holders.items() if len(holders) == 1}
+        for candidate in merge.find_candidates(self.model):
+            if len(free.keys() & candidate.members) == len(candidate.members):
+                yield Merge(tuple(map(free.pop, candidate.members)), candidate.swiglu), candidate
+
+    def _replace_stand_ins(self, results: dict[str, Tensor]) -> None:
+        """A caller may ask for several parameters before it installs any, so a replacement may have to wait."""
+        self._replacements |= results
+        for name in [name for name in self._replacements if self.slots[name].weight is self._stand_ins[name]]:
+            old, new = self._stand_ins.pop(name), _as_parameter(self._replacements.pop(name))
+            if not isinstance(old, PackedTensor):
+                vars(new).update(vars(old))  # transformers marks the parameters that it has loaded.
+            setattr(self.slots[name].module, self.slots[name].attribute, new)
+
+    def _adapt(self, name: str) -> None:
+        """Has a weight's modules call the packed products by the shortest way. They keep their identity and hooks."""
+        for module, _ in self.holders[name]:
+            merge.separate(module)
+            if self.options.unpacks:
+                module._load_state_dict_pre_hooks.pop("welter", None)  # type: ignore[call-overload]
+            else:
+                thaw_when_replaced(module)
+            if type(module) in (nn.Linear, PackedLinear) and _is_bf16(self.slots[name].weight):
+                module.__class__ = nn.Linear if self.options.unpacks else PackedLinear
+            experts.choose_forward(module, wants_ours=not (self.options.exact or self.options.unpacks))
 
 
 def compress(
@@ -100,7 +164,7 @@ def compress(
 ) -> ModuleT:
     """Packs the BF16 weights of `model`'s linear layers, embeddings and experts in place, and returns it.
 
-    Called on a packed model, it applies the new options.
+    Called on a packed model, it gives the selected weights what packing the BF16 model with these options would.
 
     Args:
         layout: "palette" (about 12 bits), "huffman" (about 11), "block" (the reference design), "dense" to unpack,
@@ -116,22 +180,21 @@ def compress(
         batch_invariant: Make a token's output from each product the same however many others share it.
     """
     options = Options(layout, exact, only, merge, host_experts, memory, plan, decode_ahead, batch_invariant)
-    check_sharding(model, options)
-    slots = selected_slots(model, options)
-    layouts = layouts_for(
-        model, slots, options, lambda name: None if slots[name].weight.is_meta else slots[name].weight
-    )
-    owners = _owners_by_parameter(model)
-    in_use = weakref.WeakSet(_storages_of(model))  # A CUDA graph may hold their addresses.
-    for name, slot in slots.items():
-        if id(slot.weight) not in owners:
-            continue  # Tied to one that is done.
-        sharing = owners.pop(id(slot.weight))
-        packed = pack_for_slot(slot, slot.weight, options.with_layout(layouts[name]))
-        for module, attribute in sharing:
-            setattr(module, attribute, packed)
-            adapt_module(module, options)
-    finish(model, options, in_use)
+    offloaded = [name for name, each in model.named_parameters() if isinstance(each, PackedTensor) and each.is_meta]
+    if any(_is_selected(name, options) for name in offloaded):
+        raise ValueError("an offloaded weight cannot be packed again: give these options to from_pretrained instead")
+    packer = ModelPacker(model, options)
+    packer.measure(lambda name: packer.slots[name].weight)
+    for name, holders in packer.holders.items():
+        weight = packer.slots[name].weight
+        if is_sharded(weight):
+            part = nn.Parameter(local_part(weight).detach(), weight.requires_grad)
+            parameter = sharded_like(packer.parameter_for(name, part), weight)
+        else:
+            parameter = packer.parameter_for(name, weight)
+        for module, attribute in holders:
+            setattr(module, attribute, parameter)
+    packer.finish()
     return model
 
 
@@ -149,104 +212,16 @@ def warm_up(model: nn.Module, tokens: Iterable[int]) -> None:
 
 def weight_bytes(model: nn.Module) -> int:
     """The memory that `model`'s parameters take in this process, packed or not, counting a shared one once."""
-    parts = map(local_part, model.parameters())
-    tensors = (weight._storage if isinstance(weight, PackedTensor) else weight for weight in parts)
-    return sum({id(tensor): tensor.nbytes for tensor in tensors}.values())
+    return sum(weight.nbytes for weight in held_weights(model))
 
 
-def selected_slots(model: nn.Module, options: Options) -> dict[str, Slot]:
-    """The slots that `options.only` selects, by parameter name."""
-    slots = {
+def find_slots(model: nn.Module) -> dict[str, Slot]:
+    """Every parameter that could be packed, under each of its names."""
+    return {
         f"{prefix}.{slot.attribute}".removeprefix("."): slot
         for prefix, module in model.named_modules(remove_duplicate=False)
         for slot in _slots_of(module)
     }
-    selected = {name: slot for name, slot in slots.items() if options.selects(name)}
-    if options.batch_invariant and any(slot.is_experts for slot in selected.values()):
-        raise ValueError("batch_invariant=True does not cover packed experts: leave them out with only=")
-    if options.only and not selected:
-        raise ValueError(f"only={list(options.only)} matches no weight; their names are like {list(slots)[:3]}")
-    return selected
-
-
-def layouts_for(
-    model: nn.Module,
-    slots: Mapping[str, Slot],
-    options: Options,
-    read: Callable[[str], Tensor | None],
-    tied: Mapping[str, str] | None = None,
-) -> dict[str, str]:
-    """Each slot's layout. With a budget, `read` is asked for the weights one at a time, and gives None if it cannot."""
-    layouts = dict.fromkeys(slots, options.layout)
-    if options.memory_bytes is None:
-        return layouts
-
-    def read_matrix(name: str) -> Tensor | None:
-        weight = read(name)
-        if weight is None:
-            return None
-        values = weight.detach().contiguous()
-        return (values.mT if slots[name].transposed else values).flatten(0, -2)
-
-    bf16_slots = {name: slot for name, slot in slots.items() if slot.weight.dtype == torch.bfloat16}
-    return layouts | _budget.choose_layouts(
-        model,
-        {name: not isinstance(slot.module, nn.Embedding) for name, slot in bf16_slots.items()},
-        tied or {},
-        read_matrix,
-        budget_bytes=options.memory_bytes,
-        merge=options.merge,
-        decode_ahead=options.decode_ahead,
-        on_host=[name for name, slot in bf16_slots.items() if slot.is_experts and options.host_experts],
-    )
-
-
-def pack_for_slot(slot: Slot, weight: Tensor, options: Options) -> nn.Parameter:
-    """The parameter that should hold `weight` in `slot`: packed, if it can be and gains by it."""
-    if is_sharded(weight):
-        return sharded_like(pack_for_slot(slot, local_part(weight), options), weight)
-    values = weight.detach()
-    packed = None
-    if isinstance(values, PackedTensor) and values.is_meta:
-        raise ValueError("an offloaded weight cannot be packed again: give these options to from_pretrained instead")
-    if isinstance(values, PackedTensor) and _is_packed_as_asked(values, options):
-        packed = values
-        packed._storage.hold(packed._storage.packed, packed._storage.info, mode=options.mode)
-    elif values.dtype == torch.bfloat16 and values.device.type in ("cpu", "cuda"):
-        packed = pack_weight(weight, options.layout, transposed=slot.transposed, mode=options.mode)
-
-    if packed is not None:
-        if slot.is_experts and options.host_experts:
-            packed._storage.keep_in_host_memory()
-        return nn.Parameter(packed, requires_grad=False)
-    if isinstance(values, PackedTensor):
-        return nn.Parameter(values.unpack(), weight.requires_grad or is_trainable(values))
-    return weight if isinstance(weight, nn.Parameter) else nn.Parameter(values, values.is_floating_point())
-
-
-def adapt_module(module: nn.Module, options: Options) -> None:
-    """Has `module` call the packed products by the shortest way. It keeps its identity and its hooks."""
-    separate_projection(module)
-    thaw_when_replaced(module)
-    if type(module) is nn.Linear and module.weight.dtype == torch.bfloat16:
-        module.__class__ = PackedLinear
-    experts.choose_forward(module, wants_ours=not options.exact and options.layout != "dense")
-
-
-def finish(model: nn.Module, options: Options, unmoved: Container[Storage] = (), was_asked: bool = True) -> None:
-    """What remains once every weight is in place."""
-    release_parents(model)
-    if options.merge:
-        merge_projections(model)
-    warm_up(model, ())
-    slabs.compact(storage for storage in _storages_of(model) if storage not in unmoved)
-    room_bytes = None if options.memory_bytes is None else options.memory_bytes - _budget.resident_bytes(model)
-    follow_plan(model, options.plan, options.decode_ahead, room_bytes)
-    _log_summary(model, options, was_asked)
-
-
-def _storages_of(model: nn.Module) -> list[Storage]:
-    return [weight._storage for weight in map(local_part, model.parameters()) if isinstance(weight, PackedTensor)]
 
 
 def _slots_of(module: nn.Module) -> list[Slot]:
@@ -261,23 +236,21 @@ def _slots_of(module: nn.Module) -> list[Slot]:
     return [Slot(module, "weight", transposed=True)] if isinstance(module, conv1d) else []
 
 
-def _is_packed_as_asked(weight: PackedTensor, options: Options) -> bool:
-    packing = weight._storage.packing
-    leaves_host_memory = packing.stays_on_host and not options.host_experts
-    return options.layout in ("auto", weight._storage.info.layout) and not (packing.merged or leaves_host_memory)
+def _is_selected(parameter_name: str, options: Options) -> bool:
+    names = parameter_name, parameter_name.rpartition(".")[0]
+    return options.only is None or any(fnmatchcase(name, glob) for name in names for glob in options.only)
 
 
-def _owners_by_parameter(model: nn.Module) -> dict[int, list[tuple[nn.Module, str]]]:
-    # Keyed by id, so that each BF16 weight is freed as soon as its packed form replaces it.
-    owners: dict[int, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            owners.setdefault(id(parameter), []).append((module, name))
-    return owners
+def _is_bf16(weight: Tensor) -> bool:
+    return weight.dtype == torch.bfloat16
+
+
+def _as_parameter(values: Tensor) -> nn.Parameter:
+    return values if isinstance(values, nn.Parameter) else nn.Parameter(values, values.is_floating_point())
 
 
 def _log_summary(model: nn.Module, options: Options, was_asked: bool) -> None:
-    every_slot = selected_slots(model, Options())
+    every_slot = find_slots(model)
     packed_count = original_bytes = packed_bytes = 0
     ordinary_bytes: Counter[str] = Counter()
     for name, parameter in model.named_parameters():
@@ -306,7 +279,7 @@ _NOT_SELECTED = "outside only="
 def _why_ordinary(name: str, weight: Tensor, every_slot: dict[str, Slot], options: Options) -> str:
     if name not in every_slot:
         return "of norms, biases and other layers"
-    if not options.selects(name):
+    if not _is_selected(name, options):
         return _NOT_SELECTED
     if weight.dtype != torch.bfloat16:
         return f"of {weight.dtype}"

@@ -63,7 +63,9 @@ def follow_plan(
     for device in gpus:
         scheduler_on(device.index)  # So that a malformed cached plan fails now, and not in a product.
 
-    model.__dict__["_welter_room_bytes"] = room_bytes
+    model.__dict__.pop("_welter_room_bytes", None)
+    if room_bytes is not None:
+        model.__dict__["_welter_room_bytes"] = room_bytes
     for handle in model.__dict__.pop("_welter_hooks", ()):
         handle.remove()
     if decode_ahead:

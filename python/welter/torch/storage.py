@@ -40,8 +40,14 @@ class Packing(NamedTuple):
         width = self.shape[-2 if self.transposed else -1]
         return math.prod(self.shape) // width, width
 
+    def matrix_of(self, weight: Tensor) -> Tensor:
+        values = weight.mT if self.transposed else weight
+        return (values.unflatten(-2, (2, -1)).transpose(-3, -2) if self.paired else values).flatten(0, -2)
+
 
 class Storage:
+    neighbours: "weakref.WeakSet[Storage] | None" = None  # All that were put into its slab, if it has one.
+
     def __init__(self, handle: Tensor, packing: Packing) -> None:
         self._handle, self.packing = handle, packing
         self._edits: tuple[Tensor, Tensor] | None = None  # Ascending row numbers, and their values.
@@ -55,10 +61,7 @@ class Storage:
 
     @classmethod
     def encode(cls, weight: Tensor, layout: str, packing: Packing) -> "Storage":
-        values = weight.detach().mT if packing.transposed else weight.detach()
-        if packing.paired:
-            values = values.unflatten(-2, (2, -1)).transpose(-3, -2)
-        return cls.of(*native.encode(values.flatten(0, -2), layout), packing)
+        return cls.of(*native.encode(packing.matrix_of(weight.detach()), layout), packing)
 
     def hold(self, packed: Tensor, info: _core.MatrixInfo, **changes: Any) -> None:
         """Has every view use these bytes from now on, with these changes to the packing."""

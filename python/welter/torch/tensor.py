@@ -255,7 +255,12 @@ def _restore(
 
 
 def _wrap(
-    storage: Storage, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, trainable: bool = True
+    storage: Storage,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    trainable: bool = True,
 ) -> PackedTensor:
     tensor = Tensor._make_wrapper_subclass(PackedTensor, shape, strides, offset, dtype=dtype, device=storage.device)
     tensor.__dict__.update(_storage=storage, _offset=offset, trainable=trainable)

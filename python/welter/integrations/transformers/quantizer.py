@@ -54,6 +54,8 @@ class WelterQuantizer(HfQuantizer):
 
     def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
         self.device_map = device_map  # If this map is "auto", transformers calls again with the final one.
+        if self.loader is not None:
+            self.loader.follow(device_map)
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         config, tied = self.quantization_config, getattr(model, "all_tied_weights_keys", None)
@@ -61,7 +63,7 @@ class WelterQuantizer(HfQuantizer):
         self.loader = Loader(model, checkpoint_files or (), config, self.device_map, tied, model.base_model_prefix)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        return self.loader.bytes_per_element(param_name, param) if self.loader else param.element_size()
+        return self.loader.packer.bytes_per_element(param_name, param) if self.loader else param.element_size()
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         """transformers passes `model` from 5.21 on."""
@@ -85,7 +87,7 @@ class WelterQuantizer(HfQuantizer):
             if isinstance(module, PreTrainedModel):
                 vars(module.config).pop("_is_quantized", None)
         loader, self.loader = self.loader, None
-        loader.finish(self.was_asked)
+        loader.packer.finish(self.was_asked)
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:

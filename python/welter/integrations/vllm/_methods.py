@@ -32,7 +32,7 @@ from welter.integrations.vllm._options import logger
 from welter.integrations.vllm._weights import LayerWeight
 from welter.integrations.vllm._whole_writes import catch_whole_writes
 from welter.torch import ops
-from welter.torch.models import Options
+from welter.torch.packer import Options
 from welter.torch.routing import Routing
 
 

@@ -10,7 +10,7 @@ from vllm.logger import init_logger
 
 from welter import Error
 from welter.integrations.vllm._loader import METHOD
-from welter.torch.models import Options
+from welter.torch.packer import Options
 from welter.vllm import NEWEST, OLDEST, RANGE
 
 logger = init_logger("vllm.welter")  # vLLM shows only the loggers under its own.

@@ -1,0 +1,271 @@
+"""The packer. Given named weights, it chooses their layouts, merges them, fits them to a budget and fills slabs.
+
+It knows no engine. An engine describes its weights with `Weight` and `Merge`, hands each to `Packer.pack` as it is
+loaded, puts what comes back in its layers, and calls `Packer.finish`. So the BF16 model never has to exist.
+"""
+
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from welter import _core
+from welter.torch import native, slabs
+from welter.torch._budget import Budget, Claim, Sizes
+from welter.torch.plans import follow_plan
+from welter.torch.storage import Packing, Storage
+from welter.torch.tensor import PackedTensor, pack
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `compress`, checked."""
+
+    layout: str = "auto"
+    exact: bool = False
+    only: str | Iterable[str] | None = None
+    merge: bool = False
+    host_experts: bool = False
+    memory: int | str | None = None
+    plan: str | os.PathLike[str] | None = None
+    decode_ahead: bool = False
+    batch_invariant: bool = False
+
+    def __post_init__(self) -> None:
+        if self.layout != "auto" and self.layout not in _core.LAYOUTS:
+            raise ValueError(f"unknown layout {self.layout!r}: choose auto, {', '.join(_core.LAYOUTS)}")
+        if self.exact and self.merge:
+            raise ValueError("exact=True rules out merge=True: a merged product adds in another order")
+        if self.exact and self.batch_invariant:
+            raise ValueError("exact=True rules out batch_invariant=True: BF16's own outputs depend on the batch")
+        if self.mode != "fast" and (self.plan is not None or self.decode_ahead):
+            raise ValueError(f"{self.mode}=True rules out plan= and decode_ahead=True: such products follow no plan")
+        if self.memory_bytes is not None and self.layout != "auto":
+            raise ValueError(f"memory= chooses the layouts itself, so layout must be 'auto', not {self.layout!r}")
+        if self.plan is not None:
+            _core.read_plan(self.plan)  # So that a malformed one is refused before any work.
+        if self.only is not None:
+            object.__setattr__(self, "only", (self.only,) if isinstance(self.only, str) else tuple(self.only))
+
+    @property
+    def mode(self) -> str:
+        return "exact" if self.exact else "batch_invariant" if self.batch_invariant else "fast"
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else _core.parse_bytes(str(self.memory))
+
+    @property
+    def unpacks(self) -> bool:
+        """Whether weights are to be ordinary tensors. Batch invariance needs Welter's products even on all 16 bits."""
+        return self.layout == "dense" and not self.batch_invariant
+
+
+class Weight(NamedTuple):
+    """What an engine knows of a matrix, or of a stack of matrices, before it has the values."""
+
+    shape: Sequence[int]
+    is_multiplied: bool = True  # False for an embedding whose rows are only looked up.
+    is_table: bool = False  # A vocabulary table. Engines discard and replace these, so each gets a slab of its own.
+    transposed: bool = False  # It is held as in_features x out_features.
+    paired: bool = False  # Its two halves are the gate and up of a fused SwiGLU.
+    forced: bool = False  # It is packed even if that saves nothing.
+    on_host: bool = False  # It stays in pinned host memory, and does not count against a budget.
+
+
+class Merge(NamedTuple):
+    """Weights that become views of one matrix. For a fused SwiGLU their rows alternate."""
+
+    names: tuple[str, ...]
+    interleaved: bool = False
+
+
+class Packer:
+    """Packs one model's weights, in whatever order they come, and encodes each of them once.
+
+    Args:
+        weights: In the order of their use. A tied weight is named once.
+        other_bytes: What the model's other parameters take of a budget.
+        served_as: For a server, the class of the storages. Slabs are then filled while the model loads, on any
+            device, and each matrix gets room to grow, since a server takes new values at the old addresses.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        weights: Mapping[str, Weight],
+        merges: Iterable[Merge] = (),
+        other_bytes: int = 0,
+        served_as: type[Storage] | None = None,
+    ) -> None:
+        self.options, self._weights, self._served_as = options, weights, served_as
+        # The matrix that each weight goes into. A weight that stays apart is a merge of one.
+        self._matrices = {name: Merge((name,)) for name in weights}
+        self._matrices |= {name: merge for merge in merges for name in merge.names}
+        self._waiting: dict[str, Tensor] = {}
+        self._done: set[Merge] = set()
+        self._loose = weakref.WeakKeyDictionary[Storage, bool]()  # Not yet in a slab, and whether each is a table.
+        self._budget = None
+        if options.memory_bytes is not None:
+            self._budget = Budget(options.memory_bytes, other_bytes, options.decode_ahead, self._claims())
+
+    def measure(self, read: Callable[[str], Tensor | None]) -> None:
+        """Under a budget, reads and measures each weight ahead of packing. `read` gives None for one that it cannot.
+
+        If all can be read, the layouts are settled now, and a budget that is too small is refused now.
+        """
+        if self._budget is None:
+            return
+        for matrix in dict.fromkeys(each for name, each in self._matrices.items() if not self._weights[name].on_host):
+            parts = [part for part in map(read, matrix.names) if part is not None]
+            if len(parts) == len(matrix.names):
+                self._budget.record(matrix.names, self._sizes(matrix, _joined(parts, matrix.interleaved)))
+        self._budget.plan()
+
+    def planned_layout(self, name: str) -> str:
+        if self._budget is not None and not self._weights[name].on_host:
+            return self._budget.plan()[self._matrices[name].names]
+        return "palette" if self.options.layout == "auto" else self.options.layout
+
+    def pack(self, name: str, values: Tensor) -> dict[str, Tensor]:
+        """What the model should hold from now on, by name. An ordinary weight that gains nothing comes back as it is.
+
+        Part of a merge comes back as it is too, and then again, packed, together with the last part.
+        """
+        matrix, self._waiting[name] = self._matrices[name], values
+        if any(each not in self._waiting for each in matrix.names):
+            return {name: values}
+        parts = [self._waiting[each] for each in matrix.names]
+        if len({(part.device, part.dtype) for part in parts}) > 1:
+            return self.keep_apart([matrix])
+        for each in matrix.names:
+            del self._waiting[each]
+        self._done.add(matrix)
+        return dict(zip(matrix.names, self._pack_matrix(matrix, parts), strict=True))
+
+    def is_waiting(self, name: str) -> bool:
+        """Whether this weight is part of a merge that is not yet complete."""
+        return name in self._waiting
+
+    def keep_apart(self, merges: Iterable[Merge] | None = None) -> dict[str, Tensor]:
+        """Gives up these merges, or all that are incomplete. Packs the parts that were waiting, and returns them."""
+        names = [name for merge in merges or set(self._matrices.values()) - self._done for name in merge.names]
+        self._matrices |= {name: Merge((name,)) for name in names}
+        if self._budget is not None:
+            self._budget.regroup(self._claims())
+        return {name: self.pack(name, self._waiting[name])[name] for name in names if name in self._waiting}
+
+    def finish(self, model: nn.Module) -> None:
+        """Call this once `model` holds all that `pack` gave. It raises if the model cannot meet the budget."""
+        left_bytes = None if self._budget is None else self._budget.enforce(model)
+        if self._served_as is None:
+            slabs.compact(dict(self._loose))
+        else:
+            loose_bytes = sum(storage.nbytes for storage in self._loose)
+            room = slabs.ROOM if left_bytes is None else min(slabs.ROOM, left_bytes / max(loose_bytes, 1))
+            slabs.fill(dict(self._loose), room)
+        self._loose.clear()
+        follow_plan(model, self.options.plan, self.options.decode_ahead, left_bytes)
+
+    def _claims(self) -> dict[tuple[str, ...], Claim]:
+        return {
+            matrix.names: Claim(
+                sum(math.prod(self._weights[each].shape) for each in matrix.names), weight.is_multiplied
+            )
+            for name, matrix in self._matrices.items()
+            if not (weight := self._weights[name]).on_host
+        }
+
+    def _sizes(self, matrix: Merge, values: Tensor) -> Sizes:
+        if not _can_pack(values):
+            return Sizes(values.nbytes, values.nbytes)
+        weight = self._weights[matrix.names[0]]
+        rows = Packing(tuple(values.shape), weight.transposed, weight.paired).matrix_of(values.detach().contiguous())
+        return Sizes(native.resident_bytes(rows, "palette"), native.resident_bytes(rows, "huffman"))
+
+    def _pack_matrix(self, matrix: Merge, parts: list[Tensor]) -> list[Tensor]:
+        weight, values = self._weights[matrix.names[0]], _joined(parts, matrix.interleaved)
+        budget = None if weight.on_host else self._budget
+        if budget is None:
+            layout = self.planned_layout(matrix.names[0])
+        else:
+            layout = budget.choose(matrix.names, lambda: self._sizes(matrix, values))
+
+        forced = weight.forced or self.options.batch_invariant  # Only Welter's own products can promise that.
+        packed = None
+        if _can_pack(values) and not self.options.unpacks:
+            packed = self._encoded(values, layout, weight, merged=len(parts) > 1)
+        if packed is None or not (forced or packed._storage.info.is_worth_packing):
+            return [_unpacked(part) for part in parts]
+
+        if weight.on_host:
+            packed._storage.keep_in_host_memory()
+        if budget is not None:
+            budget.track(matrix.names, packed._storage)
+        if self._served_as is not None and self._budget is None:  # A budget's last word may still repack a matrix.
+            self._fill_a_slab()
+        views = [packed]
+        if len(parts) > 1:  # Each is a tensor in its own right: autograd and torch.compile must not look for a base.
+            places = _core.place_parts([len(part) for part in parts], matrix.interleaved)
+            views = [packed._with_geometry_of(values[slice(*rows)]) for rows in places]
+        for view, part in zip(views, parts, strict=True):
+            view.trainable = is_trainable(part)
+        return [nn.Parameter(view, requires_grad=False) for view in views]
+
+    def _encoded(self, values: Tensor, layout: str, weight: Weight, merged: bool) -> PackedTensor:
+        if isinstance(values, PackedTensor) and _is_packed_as(values, layout, weight):
+            storage = values._storage  # It keeps its address, which a CUDA graph may hold.
+            storage.hold(storage.packed, storage.info, mode=self.options.mode)
+            return values.detach()  # type: ignore[return-value]
+        values, mode = values.detach().contiguous(), self.options.mode
+        packed = pack(values, layout, transposed=weight.transposed, paired=weight.paired, mode=mode, merged=merged)
+        if self._served_as is not None:
+            storage = packed._storage
+            packed = packed._on(self._served_as.of(storage.packed, storage.info, storage.packing))
+        self._loose[packed._storage] = weight.is_table
+        return packed
+
+    def _fill_a_slab(self) -> None:
+        if sum(storage.nbytes for storage in self._loose) > slabs.SLAB_BYTES:
+            slabs.fill(dict(self._loose), slabs.ROOM)
+            self._loose.clear()
+
+
+def is_trainable(weight: Tensor) -> bool:
+    """Whether the BF16 model would train this weight. It would train a tensor that is read from a checkpoint."""
+    if isinstance(weight, PackedTensor):
+        return weight.requires_grad or weight.trainable
+    return weight.requires_grad or not isinstance(weight, nn.Parameter)
+
+
+def _can_pack(values: Tensor) -> bool:
+    return values.dtype == torch.bfloat16 and values.device.type in ("cpu", "cuda") and values.numel() > 0
+
+
+def _is_packed_as(values: PackedTensor, layout: str, weight: Weight) -> bool:
+    packing = values._storage.packing
+    is_in_order = values._is_whole() and (packing.transposed, packing.paired) == (weight.transposed, weight.paired)
+    return is_in_order and values._storage.info.layout == layout and (weight.on_host or not packing.stays_on_host)
+
+
+def _unpacked(weight: Tensor) -> Tensor:
+    if not isinstance(weight, PackedTensor):
+        return weight
+    with torch.no_grad():
+        return nn.Parameter(weight.unpack(), is_trainable(weight))
+
+
+def _joined(parts: Sequence[Tensor], interleaved: bool) -> Tensor:
+    """The values of the matrix that these weights go into."""
+    if len(parts) == 1:
+        return parts[0]
+    heights = [len(part) for part in parts]
+    values = torch.empty(sum(heights), parts[0].shape[1], dtype=parts[0].dtype, device=parts[0].device)
+    for part, rows in zip(parts, _core.place_parts(heights, interleaved), strict=True):
+        values[slice(*rows)] = part.detach()
+    return values
