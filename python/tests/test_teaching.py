@@ -17,6 +17,8 @@ import welter.torch as wt
 from support import assert_same_bits
 from welter import _versions
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*opaque bytes")
+
 WEIGHT = torch.linspace(0, 1, 600_000).bfloat16().float()
 
 
@@ -97,6 +99,16 @@ sys.exit(7)
 """)
     result = run("-m", "welter", "run", tmp_path / "script.py", "--help", "--", "a b", cwd=packed)
     assert (result.returncode, result.stdout) == (7, "['--help', '--', 'a b'] []\n1.0\n1.0\n"), result.stderr
+
+
+@pytest.mark.parametrize("first", ["transformers.modeling_utils", "peft"])
+def test_run_teaches_a_library_whose_own_import_brings_pytorch(first, llama):
+    code = f"""
+import {first}, sys, transformers
+print(transformers.LlamaModel.from_pretrained(sys.argv[1]).embed_tokens.weight)
+"""
+    result = run("-m", "welter", "run", sys.executable, "-c", code, llama[1])
+    assert "PackedTensor" in result.stdout, result.stderr
 
 
 def test_run_keeps_the_environments_own_start_up_file(tmp_path):

@@ -9,7 +9,8 @@ METHOD = "welter"
 def is_mark(settings: Any) -> bool:
     """Whether a `quantization_config` is Welter's. It may be a dictionary, an object or None."""
     method = settings.get("quant_method") if isinstance(settings, dict) else getattr(settings, "quant_method", None)
-    return method == METHOD
+    # In a diffusers model, advice follows a colon, since diffusers prints the method when it does not know it.
+    return isinstance(method, str) and method.partition(":")[0] == METHOD
 
 
 def other_quantization(settings: Any) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -19,6 +20,7 @@ from welter.torch.deferred import defer
 from welter.torch.files import StoredTensor, stored_tensors
 
 _PYTORCH = ("pt", "torch", "pytorch")
+_FIRST_KEY = b'{"__welter__"'  # It follows the 8 bytes of a packed safetensors header's length.
 _LAST_BYTES = b"\x89WELTERI"  # Every packed file ends with them.
 
 # A weak reference to the quantizer that is loading a model, if it takes the tensors one at a time. While it lives,
@@ -107,7 +109,7 @@ def open_any(original: Any, filename: Any, framework: str, *args: Any, **kwargs:
 
 def deserialize_any(original: Any, bytes: Any) -> Any:
     """`safetensors.deserialize`, for a packed file's bytes too."""
-    if bytes[-len(_LAST_BYTES) :] != _LAST_BYTES:
+    if bytes[8 : 8 + len(_FIRST_KEY)] != _FIRST_KEY:
         return original(bytes)
     with _unpacked(io.BytesIO(bytes)) as path:
         return original(path.read_bytes())
@@ -119,21 +121,28 @@ def load_any(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         return original(source, *args, **kwargs)
 
 
-def _is_packed(path: Any) -> bool:
-    return isinstance(path, str | os.PathLike) and Path(path).is_file() and _core.is_bundle(path)
+def _is_packed(source: Any) -> bool:
+    """`source` is a path or an open file. Only the kinds of file that seek at no cost are looked into."""
+    if isinstance(source, io.BytesIO | io.BufferedReader | io.FileIO) and source.seekable():
+        start = source.tell()
+        source.seek(max(start, source.seek(0, os.SEEK_END) - len(_LAST_BYTES)))
+        last_bytes = source.read()
+        source.seek(start)
+        return last_bytes == _LAST_BYTES
+    return isinstance(source, str | os.PathLike) and Path(source).is_file() and _core.is_bundle(source)
 
 
 @contextlib.contextmanager
 def _unpacked(source: Any) -> Iterator[Any]:
-    """`source`, which is a path or an open file. If it is packed, the path of a private, temporary original instead."""
-    path = getattr(source, "name", None) if isinstance(source, io.IOBase) else source
-    is_in_memory = isinstance(source, io.BytesIO) and source.getbuffer()[-len(_LAST_BYTES) :] == _LAST_BYTES
-    if not (is_in_memory or _is_packed(path)):
+    """`source` itself or, if it is packed, the path of its original in a private, temporary folder."""
+    if not _is_packed(source):
         yield source
         return
     with tempfile.TemporaryDirectory() as folder:
-        if is_in_memory:
-            (path := Path(folder, "packed")).write_bytes(source.getbuffer())
-        original = Path(folder, f"original{Path(path).suffix}")
-        _core.unpack(path, original, [], [], False, 0, None)  # `welter.unpack` may download a delta's base.
+        if isinstance(source, io.IOBase):
+            with Path(folder, "packed").open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+            source = copy.name
+        original = Path(folder, f"original{Path(source).suffix}")
+        _core.unpack(source, original, [], [], False, 0, None)  # `welter.unpack` may download a delta's base.
         yield original
