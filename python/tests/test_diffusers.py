@@ -61,8 +61,10 @@ def test_a_pipeline_loads_with_its_transformer_packed(device, max_shard_size, tm
         return pipeline([1], num_inference_steps=2, output_type="np", generator=torch.Generator().manual_seed(0)).images
 
     assert abs(image(packed) - image(reference)).mean() < 0.01
-    wt.compress(packed.transformer, exact=True)
-    assert (image(packed) == image(reference)).all()
+    exact = diffusers.PipelineQuantizationConfig(quant_mapping={"transformer": wt.WelterConfig(exact=True)})
+    options = {"torch_dtype": torch.bfloat16, "quantization_config": exact}
+    packed = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "bundle", **options).to(device)
+    assert packed_names(packed.transformer) and (image(packed) == image(reference)).all()
 
     packed.vae.save_pretrained(tmp_path / "bundle" / "vae")
     assert not (tmp_path / "bundle" / "welter.manifest").exists()

@@ -94,20 +94,20 @@ def _teach_diffusers(modeling: Any) -> None:
         _wrap(modeling.DiffusersAutoQuantizer, "from_config", _quantizer_from_config)
 
 
-def _merge_quantization_configs(original: Any, stored: Any, given: Any) -> Any:
+def _merge_quantization_configs(original: Any, quantization_config: Any, quantization_config_from_args: Any) -> Any:
     """diffusers takes a bundle for quantised too, and so ignores the caller's `quantization_config`."""
-    if other := other_quantization(stored):
-        return original(other, given)
-    _chosen_by_caller.set(given)
-    return given or WelterConfig.from_dict(stored)
+    if other := other_quantization(quantization_config):
+        return original(other, quantization_config_from_args)
+    _chosen_by_caller.set(quantization_config_from_args)
+    return quantization_config_from_args or WelterConfig.from_dict(quantization_config)
 
 
-def _quantizer_from_config(original: Any, config: Any, **kwargs: Any) -> Any:
+def _quantizer_from_config(original: Any, quantization_config: Any, **kwargs: Any) -> Any:
     """diffusers calls this next, and would tell the caller's quantizer that its work is already done."""
-    if config is _chosen_by_caller.get():
+    if quantization_config is _chosen_by_caller.get():
         kwargs["pre_quantized"] = False
     _chosen_by_caller.set(None)
-    return original(config, **kwargs)
+    return original(quantization_config, **kwargs)
 
 
 def _offload_group(original: Any, group: Any) -> None:
