@@ -73,6 +73,7 @@ def save_traced(layer):
         lambda layer: int(layer.weight.data_ptr()),
         lambda layer: ctypes.c_size_t(layer.weight.data_ptr()),
         lambda layer: layer.weight.storage(),
+        lambda layer: layer.share_memory(),
         lambda layer: layer.weight.untyped_storage().clone(),
         lambda layer: int(layer.weight.untyped_storage().data_ptr()),
         lambda layer: torch.from_dlpack(layer.weight),

@@ -16,15 +16,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_any_only, tree_map_only
 
+from welter._core import Error
 from welter._imports import when_imported
 from welter._methods import is_mark, other_quantization, without_mark
 from welter._versions import complaint
 from welter.integrations.saving import save_pretrained
 from welter.torch import readers
 from welter.torch.loading import WelterConfig
-from welter.torch.sharding import local_part
+from welter.torch.sharding import is_sharded, local_part
 from welter.torch.tensor import PackedTensor
+from welter.torch.training import thawed
 
 # ---- Reading files. Neither safetensors nor `torch.load` has an extension point.
 
@@ -42,6 +45,40 @@ def _teach_safetensors(safetensors: Any) -> None:
     _replace_everywhere(safetensors.deserialize, _wrapped(safetensors.deserialize, readers.deserialize_any))
 
 
+# ---- Writing packed weights
+
+
+def _teach_safetensors_saving(module: Any) -> None:
+    for save in (module.save, module.save_file):
+        _replace_everywhere(save, _wrapped(save, _with_decoded_weights))
+
+
+def _teach_hub(module: Any) -> None:
+    """huggingface_hub measures a tensor subclass by the tensors inside it, of which ours has only a handle."""
+    _replace_everywhere(module.save_torch_state_dict, _wrapped(module.save_torch_state_dict, _with_decoded_weights))
+    for name, answer in {
+        "get_torch_storage_size": lambda weight: weight.untyped_storage().nbytes(),
+        "get_torch_storage_id": lambda weight: None if weight.is_meta else (weight.device, weight.data_ptr()),
+    }.items():
+        setattr(module, name, functools.singledispatch(getattr(module, name)))
+        getattr(module, name).register(PackedTensor, answer)
+
+
+def _with_decoded_weights(save: Any, *args: Any, **kwargs: Any) -> Any:
+    """These savers read a tensor's memory. They get BF16 copies on the host, and one copy for weights that are tied."""
+    copies: dict[object, torch.Tensor] = {}
+
+    def decoded(weight: PackedTensor) -> torch.Tensor:
+        key = weight.data_ptr(), weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
+        if key not in copies:
+            copies[key] = weight.detach().unpack().cpu()
+        return copies[key]
+
+    if tree_any_only(PackedTensor, lambda _: True, (args, kwargs)):
+        args, kwargs = tree_map_only(PackedTensor, decoded, (args, kwargs))
+    return save(*args, **kwargs)
+
+
 # ---- transformers
 
 
@@ -51,6 +88,27 @@ def _teach_transformers(modeling: Any) -> None:
         import_module("welter.integrations.transformers.quantizer")
         _replace_everywhere(modeling.get_hf_quantizer, _wrapped(modeling.get_hf_quantizer, _get_hf_quantizer))
         modeling.PreTrainedModel.hqq_quantized = _IsPacked()
+        _wrap(modeling.PreTrainedModel, "resize_token_embeddings", _resize)
+
+
+def _resize(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A resized table and head take the `requires_grad` of the old ones, which only packing may have frozen."""
+    with thawed(model):
+        return original(model, *args, **kwargs)
+
+
+def _teach_trainer(module: Any) -> None:
+    if _is_supported("transformers"):
+        _wrap(module.Trainer, "_inner_training_loop", _train)  # `train` may build a new model before it calls this.
+
+
+def _train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """`Trainer` would leave out the weights that only packing has frozen, and train just the norms and biases."""
+    parts = (local_part(weight) for weight in trainer.model.parameters() if is_sharded(weight))
+    if any(isinstance(part, PackedTensor) for part in parts) and not getattr(trainer.model, "peft_config", None):
+        raise Error("packed weights cannot train under tensor parallelism: add a PEFT adapter, or use layout='dense'")
+    with thawed(trainer.model):
+        return original(trainer, *args, **kwargs)
 
 
 def _get_hf_quantizer(original: Any, config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -153,10 +211,13 @@ def _replace_everywhere(original: Any, replacement: Any) -> None:
 
 _replace_everywhere(torch.load, _wrapped(torch.load, readers.load_any))
 when_imported("safetensors", _teach_safetensors)
+when_imported("safetensors.torch", _teach_safetensors_saving)
+when_imported("huggingface_hub.serialization._torch", _teach_hub)
 when_imported("accelerate", lambda _: _is_supported("accelerate"))
 when_imported("peft", lambda _: _is_supported("peft"))
 when_imported("peft.peft_model", lambda module: _teach_saving(module.PeftModel))
 when_imported("transformers.modeling_utils", _teach_transformers)
+when_imported("transformers.trainer", _teach_trainer)
 when_imported("diffusers.models.modeling_utils", _teach_diffusers)
 when_imported("diffusers.pipelines.pipeline_utils", lambda module: _teach_saving(module.DiffusionPipeline))
 when_imported(
