@@ -22,6 +22,10 @@ set(OPENSSL_USE_STATIC_LIBS ON)
 welter_find_package(OpenSSL libssl-dev COMPONENTS Crypto)
 welter_find_header(XXHASH_INCLUDE_DIR xxhash.h libxxhash-dev)
 welter_find_header(ZSTD_INCLUDE_DIR zstd.h libzstd-dev)
+# libarchive is linked statically too, since its shared library brings every other format, libxml2 and ICU with it.
+welter_find_header(ARCHIVE_INCLUDE_DIR archive.h "libarchive-dev libbz2-dev liblzma-dev nettle-dev zlib1g-dev")
+set(WELTER_ARCHIVE_LIBRARIES "-l:libarchive.a -l:libnettle.a -lbz2 -llzma -lz -lzstd" CACHE STRING
+    "How to link libarchive's zip and tar readers. -larchive takes the shared library.")
 
 if(missing_packages)
   message(FATAL_ERROR "Some of Welter's build dependencies are missing. On Debian or Ubuntu, install them with:\n"

@@ -16,7 +16,8 @@ export LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL"
 
 python -m pip install --quiet --disable-pip-version-check auditwheel patchelf wheel 'cmake>=3.26' ninja nanobind scikit-build-core
 rm -rf build/wheel
-python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel -C build-dir=build/wheel-tree .
+python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel -C build-dir=build/wheel-tree \
+  -C cmake.define.WELTER_ARCHIVE_LIBRARIES="-L$tools/lib -l:libarchive.a -l:libcrypto.a -liconv -lbz2 -llzma -lz -lzstd -ldl" .
 
 # auditwheel would rename OpenMP's library, and a second copy beside PyTorch's starts a second pool of spinning threads.
 # Under its own name, whichever copy is loaded first serves both.

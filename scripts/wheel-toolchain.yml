@@ -10,9 +10,14 @@ dependencies:
   - sysroot_linux-64=2.28
   - python=3.12
   - pip
+  - bzip2
   - cli11
   - fmt=9
+  - libarchive
+  - libiconv
+  - liblzma-devel
   - libopenssl-static
   - nlohmann_json
   - xxhash
+  - zlib
   - zstd

@@ -4,82 +4,37 @@
 #include <array>
 
 #include "base/host_device.hpp"
+#include "bundle/archive.hpp"
+#include "bundle/cursor.hpp"
 #include "bundle/limits.hpp"
+#include "bundle/pickle.hpp"
 
 namespace welter::bundle {
 namespace {
 
 using codec::expect;
 
-constexpr std::uint64_t kSmallestArrayBytes = 4096;
-/// Each may have a gap before it, and both become segments.
+/// Each array may have a gap before it, and both become segments.
 constexpr std::size_t kMostArrays = kMaxTensors / 2 - 1;
+/// Of GGUF's values and of ONNX's messages.
 constexpr int kDeepestNesting = 32;
-
-/// Reads small fields from anywhere in a file. Throws `Damaged` rather than pass its end.
-class Cursor {
- public:
-  explicit Cursor(const Source& source, std::uint64_t offset = 0) : source_(source) { skip(offset); }
-
-  [[nodiscard]] std::uint64_t offset() const { return offset_; }
-  void skip(std::uint64_t count) {
-    expect(count <= source_.size() - offset_, "a field runs past the end");
-    offset_ += count;
-  }
-  Bytes take(std::uint64_t count) {
-    constexpr std::uint64_t kWindowBytes = 4096;
-    const std::uint64_t first = offset_;
-    skip(count);
-    if (offset_ > window_offset_ + window_.size()) {
-      window_offset_ = first;
-      window_ = source_.view(first, std::min(std::max(count, kWindowBytes), source_.size() - first), scratch_);
-    }
-    return window_.subspan(first - window_offset_, count);
-  }
-  template <std::integral T>
-  T read() {
-    return codec::load<T>(take(sizeof(T)).data());
-  }
-  /// Passes over `text` if it comes next.
-  bool accept(std::string_view text) {
-    if (source_.size() - offset_ < text.size()) return false;
-    if (codec::text_of(take(text.size())) == text) return true;
-    offset_ -= text.size();
-    return false;
-  }
-
- private:
-  const Source& source_;
-  std::uint64_t offset_ = 0;
-  std::uint64_t window_offset_ = 0;
-  Bytes window_;
-  std::vector<std::byte> scratch_;
-};
+/// Of files in files, such as a `torch.save` file in a pickle in a zip archive.
+constexpr int kDeepestFile = 4;
+constexpr std::uint64_t kTarMarkOffset = 257;
+/// A smaller array would not pay for a blob of its own.
+constexpr std::uint64_t kSmallestArrayBytes = 4096;
 
 class Finder {
  public:
   explicit Finder(const Source& source) : source_(source) {}
 
   std::vector<Range> find() && {
-    try {
-      Cursor in(source_);
-      if (in.accept("PK\3\4")) {
-        read_zip();
-      } else if (in.accept("GGUF")) {
-        read_gguf(in);
-      } else if (in.accept("\x08")) {  // An ONNX model starts with its version, which is field 1.
-        read_varint(in);
-        read_message(in, Message::model, source_.size(), 0);
-      } else if (const std::uint64_t header_bytes = npy_header_bytes(0); header_bytes > 0) {
-        add(header_bytes, source_.size() - header_bytes);
-      }
-    } catch (const codec::Damaged&) {  // NOLINT(bugprone-empty-catch): it only packs less well.
-    }
+    read_file({0, source_.size()}, 0);
     std::ranges::sort(arrays_, {}, [](const Range& array) { return std::pair(array.offset, array.bytes); });
     std::uint64_t end = 0;
     std::erase_if(arrays_, [&](const Range& array) {
       if (array.offset < end) return true;
-      end = array.offset + array.bytes;
+      end = array.end();
       return false;
     });
     return std::move(arrays_);
@@ -92,59 +47,43 @@ class Finder {
     if (bytes >= kSmallestArrayBytes) arrays_.push_back({offset, bytes});
   }
 
-  /// 0 if no `.npy` file starts there.
-  [[nodiscard]] std::uint64_t npy_header_bytes(std::uint64_t offset) const {
-    Cursor in(source_, offset);
-    if (!in.accept("\x93NUMPY")) return 0;
-    const bool is_first_version = in.read<std::uint16_t>() == 1;
-    in.skip(is_first_version ? in.read<std::uint16_t>() : in.read<std::uint32_t>());
-    return in.offset() - offset;
-  }
+  // NOLINTBEGIN(misc-no-recursion): no deeper than kDeepestFile.
 
-  // ---- Zip. Only the directory at the end has the sizes, since writers stream their members.
-
-  [[nodiscard]] std::uint64_t find_zip_directory() const {
-    constexpr std::uint64_t kLongestEnd = 22 + 0xffff + 20;
-    const std::uint64_t tail = source_.size() - std::min(source_.size(), kLongestEnd);
-    Cursor last(source_, tail);
-    const std::string_view text = codec::text_of(last.take(source_.size() - tail));
-    const std::size_t end = text.rfind("PK\5\6");
-    expect(end != std::string_view::npos, "it has no directory");
-    const bool is_zip64 = end >= 20 && text.substr(end - 20).starts_with("PK\6\7");
-    if (!is_zip64) return Cursor(source_, tail + end + 16).read<std::uint32_t>();
-    Cursor record(source_, Cursor(source_, tail + end - 12).read<std::uint64_t>());
-    record.skip(48);
-    return record.read<std::uint64_t>();
-  }
-
-  void read_zip() {
-    for (Cursor in(source_, find_zip_directory()); in.accept("PK\1\2");) {
-      in.skip(6);
-      const bool is_stored = in.read<std::uint16_t>() == 0;
-      in.skip(8);
-      std::uint64_t stored_bytes = in.read<std::uint32_t>();
-      std::uint64_t bytes = in.read<std::uint32_t>();
-      const std::array lengths = {in.read<std::uint16_t>(), in.read<std::uint16_t>(), in.read<std::uint16_t>()};
-      in.skip(8);
-      std::uint64_t offset = in.read<std::uint32_t>();
-      in.skip(lengths[0]);
-      for (codec::ByteReader extras(in.take(lengths[1])); extras.remaining() >= 4;) {
-        const bool is_zip64 = extras.read<std::uint16_t>() == 1;
-        codec::ByteReader extra(extras.take(extras.read<std::uint16_t>()));
-        for (std::uint64_t* field : {&bytes, &stored_bytes, &offset}) {
-          if (is_zip64 && *field == 0xffffffff) *field = extra.read<std::uint64_t>();
-        }
+  /// Adds the arrays of the whole file, or of a file that lies `depth` levels inside it.
+  void read_file(Range file, int depth) {
+    if (file.bytes < kSmallestArrayBytes || depth > kDeepestFile) return;
+    try {
+      Cursor in(source_, file);
+      if (in.sees("PK\3\4")) {
+        for_each_stored_member(in, [&](Range member) { read_file_or_array(member, depth + 1); });
+      } else if (in.sees("ustar", kTarMarkOffset)) {
+        // The first releases of PyTorch saved tar archives. Most members of others are not arrays, and shrink best
+        // together.
+        for_each_stored_member(in, [&](Range member) { read_file(member, depth + 1); });
+      } else if (sees_pickle(in)) {
+        read_pickles(in, [&](Range bytes) { read_file_or_array(bytes, depth + 1); });
+      } else if (in.accept("\x93NUMPY")) {
+        const bool is_first_version = in.read<std::uint16_t>() == 1;
+        in.skip(is_first_version ? in.read<std::uint16_t>() : in.read<std::uint32_t>());
+        read_file_or_array(in.skip(in.remaining()), depth + 1);  // An array of objects is a pickle.
+      } else if (depth == 0 && in.accept("GGUF")) {
+        read_gguf(in);
+      } else if (depth == 0 && in.accept("\x08")) {  // An ONNX model starts with its version, which is field 1.
+        read_varint(in);
+        read_message(in, Message::model, source_.size(), 0);
       }
-      in.skip(lengths[2]);
-      if (!is_stored || bytes < kSmallestArrayBytes) continue;
-      Cursor member(source_, offset);
-      member.skip(26);
-      const std::uint64_t name_bytes = member.read<std::uint16_t>();
-      member.skip(name_bytes + member.read<std::uint16_t>());
-      const std::uint64_t header_bytes = std::min(npy_header_bytes(member.offset()), bytes);
-      add(member.offset() + header_bytes, bytes - header_bytes);
+    } catch (const codec::Damaged&) {  // NOLINT(bugprone-empty-catch): it only packs less well.
     }
   }
+
+  /// Bytes that are not a file with arrays are taken for an array themselves.
+  void read_file_or_array(Range bytes, int depth) {
+    const std::size_t known = arrays_.size();
+    read_file(bytes, depth);
+    if (arrays_.size() == known) add(bytes.offset, bytes.bytes);
+  }
+
+  // NOLINTEND(misc-no-recursion)
 
   // ---- GGUF, from version 2 on. A tensor reaches to the next one's start, so no table of its many types is needed.
 
@@ -155,7 +94,10 @@ class Finder {
   static void skip_gguf_values(Cursor& in, std::uint32_t type, std::uint64_t count, int depth) {
     constexpr std::array kBytes = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
     expect(type < kBytes.size() && count <= kMaxFileBytes && depth < kDeepestNesting, "a value is unknown");
-    if (kBytes[type] > 0) return in.skip(count * kBytes[type]);
+    if (kBytes[type] > 0) {
+      in.skip(count * kBytes[type]);
+      return;
+    }
     for (; count > 0; --count) {
       if (type == kGgufString) {
         in.skip(in.read<std::uint64_t>());

@@ -4,3 +4,7 @@ add_subdirectory(../codec codec)
 if(WELTER_HAS_CUDA)
   target_sources(welter_storage PRIVATE ../cuda/stored_decode.cu ../cuda/stored_loader.cpp)
 endif()
+
+target_sources(welter_storage PRIVATE ../bundle/archive.cpp ../bundle/pickle.cpp)
+target_include_directories(welter_storage SYSTEM PRIVATE ${ARCHIVE_INCLUDE_DIR})
+target_link_libraries(welter_storage PRIVATE ${WELTER_ARCHIVE_LIBRARIES})

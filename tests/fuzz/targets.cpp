@@ -1,6 +1,9 @@
 #include "fuzz/targets.hpp"
 
+#include <fmt/core.h>
+
 #include <array>
+#include <numeric>
 
 #include "bundle/containers.hpp"
 #include "bundle/file_packer.hpp"
@@ -204,14 +207,29 @@ std::vector<ByteVector> container_seeds() {
   const auto zeros = [](std::size_t count) { return std::string(count, '\0'); };
   const auto u32 = [](std::uint32_t number) { return std::string(reinterpret_cast<char*>(&number), 4); };
   const auto u64 = [&](std::uint32_t number) { return u32(number) + zeros(4); };
-  const std::string zip = "PK\3\4" + zeros(22) + u32(1) + "w~" + "PK\1\2" + zeros(16) + u32(4096) + u32(4096) + u32(1) +
-                          zeros(14) + "w" + "PK\5\6" + zeros(8) + u32(47) + u32(31 + 4096) + zeros(2);
+  const std::string sizes_and_lengths = u32(4096) + u32(4096) + u32(1);
+  const std::string zip = "PK\3\4" + zeros(14) + sizes_and_lengths + "w~" + "PK\1\2" + zeros(16) + sizes_and_lengths +
+                          zeros(14) + "w" + "PK\5\6" + zeros(4) + u32(0x10001) + u32(47) + u32(31 + 4096) + zeros(2);
+  const auto text = [](const std::string& letters) { return "\x8c" + (static_cast<char>(letters.size()) + letters); };
+  const std::string pickle = "\x80\3]q\0B"s + u32(4096) + "~a.";
+  const std::string joblib = "\x80\4" + text("NumpyArrayWrapper") + text("shape") + "K\x40K\x20\x86" + text("order") +
+                             text("dtype") + text("f2") + "\x94" + text("allow_mmap") +
+                             text("numpy_array_alignment_bytes") + "K\x10ub\1\xff~.";
+  const std::string storage_class = "ctorch\nBFloat16Storage\nq\1";
+  const std::string torch = "\x80\2\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.\x80\2M\xe9\3.\x80\2}.\x80\2(" +
+                            storage_class + "0h\1" + text("7") + "tQ.\x80\2]" + text("7") + "a." + u64(2048) + '~';
+  const std::string storages = "\x80\2" + storage_class + '.' + u64(2048);
+  std::string tar = zeros(512) + storages + '~' + zeros(512 - storages.size());
+  tar.replace(124, 5, fmt::format("{:o}", storages.size() + 4096)).replace(257, 5, "ustar").replace(0, 1, "w");
+  tar.replace(148, 8, 8, ' ');  // The header's checksum counts its own field as spaces.
+  tar.replace(148, 6, fmt::format("{:06o}", std::accumulate(tar.begin(), tar.begin() + 512, 0)));
   std::string gguf = "GGUF" + u32(3) + u64(1) + u64(2) + u64(17) + "general.alignment" + u32(4) + u32(8) + u64(1) +
                      "k" + u32(9) + u32(8) + u64(1) + u64(2) + "ab" + u64(1) + "w" + u32(1) + u64(2048) + u32(30) +
                      u64(0);
   gguf += zeros(-gguf.size() % 8) + '~';
   const std::string onnx = "\x08\x09\x3a\x88\x20\x2a\x85\x20\x10\x10\x4a\x80\x20~";
-  return {copy_of(zip), copy_of(gguf), copy_of(onnx), copy_of("\x93NUMPY\1\0\2\0{}~"s)};
+  return {copy_of(zip),    copy_of(gguf),   copy_of(onnx),  copy_of("\x93NUMPY\1\0\2\0{}~"s),
+          copy_of(pickle), copy_of(joblib), copy_of(torch), copy_of(tar)};
 }
 
 const ByteVector& sound_packed_file() {
