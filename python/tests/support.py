@@ -1,8 +1,10 @@
 """Small models and comparisons that several test files use."""
 
 import json
+import re
 import weakref
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -115,6 +117,12 @@ def assert_near(actual, expected, tolerance=0.02):
     """Within a few BF16 roundings, relative to the outputs' size."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     assert (actual.float().cpu() - expected.float().cpu()).norm() <= tolerance * expected.float().cpu().norm()
+
+
+def least_budget(load):
+    with pytest.raises(welter.Error, match="least that would do") as refusal:
+        load("1kB")
+    return int(re.search(r"is (\d+) bytes", str(refusal.value))[1])
 
 
 def edit_config(folder, **changes):

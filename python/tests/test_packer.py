@@ -3,7 +3,6 @@
 import copy
 import gc
 import random
-import re
 import weakref
 
 import pytest
@@ -12,12 +11,12 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-import welter
 import welter.torch as wt
 from support import (
     assert_near,
     assert_same_bits,
     assert_same_weights,
+    least_budget,
     logits_of,
     packed_names,
     save_and_pack,
@@ -151,13 +150,21 @@ def test_a_budget_holds_when_the_last_weights_are_larger_than_the_first_suggest(
     values = matrices(12)
     for name in ("w10", "w11"):
         values[name][:, ::8] *= 2**-20
-    with pytest.raises(welter.Error, match="least that would do") as refusal:
-        serve(values, memory="1kB")
-    least = int(re.search(r"is (\d+) bytes", str(refusal.value))[1])
+    least = least_budget(lambda memory: serve(values, memory=memory))
     model = serve(values, memory=least)
     assert wt.weight_bytes(model) == least
     for name, each in values.items():
         assert_same_bits(model[name], each)
+
+
+def test_a_budget_that_experts_cannot_meet_is_refused_with_the_least_that_would_do(tmp_path):
+    _, bundle = save_and_pack(small_model("mixtral"), tmp_path)  # Loading stacks them, so they cannot be read ahead.
+
+    def load(memory):
+        return AutoModelForCausalLM.from_pretrained(bundle, quantization_config=wt.WelterConfig(memory=memory))
+
+    least = least_budget(load)
+    assert wt.weight_bytes(load(least)) == least
 
 
 def test_a_served_matrix_has_room_to_grow_unless_a_budget_needs_it():

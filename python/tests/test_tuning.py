@@ -17,6 +17,7 @@ from support import (
     assert_near,
     assert_same_bits,
     assert_same_weights,
+    least_budget,
     logits_of,
     save_and_pack,
     small_model,
@@ -48,12 +49,6 @@ def watch_passes(monkeypatch):
 
     monkeypatch.setattr(_ahead.Pass, "native_for", watched)
     return counts
-
-
-def least_budget(load):
-    with pytest.raises(welter.Error, match="least that would do") as refusal:
-        load("1kB")
-    return int(re.search(r"is (\d+) bytes", str(refusal.value))[1])
 
 
 def write_plan(path, gpu, **entry):

@@ -85,6 +85,7 @@ def _with_decoded_weights(save: Any, *args: Any, **kwargs: Any) -> Any:
 def _teach_transformers(modeling: Any) -> None:
     _teach_saving(modeling.PreTrainedModel)
     if _is_supported("transformers"):
+        import_module("welter.integrations.transformers.layers")
         import_module("welter.integrations.transformers.quantizer")
         _replace_everywhere(modeling.get_hf_quantizer, _wrapped(modeling.get_hf_quantizer, _get_hf_quantizer))
         modeling.PreTrainedModel.hqq_quantized = _IsPacked()

@@ -53,17 +53,23 @@ class Budget:
         self._measured[names], self._plan = sizes, None
 
     def plan(self) -> dict[_Names, str]:
-        """Raises, naming the least budget that would do, if every matrix has been measured and they cannot fit."""
+        """A layout for each matrix. If the budget looks too small, that is the smallest one."""
         if self._plan is None:
             rates, matrices = self._bytes_per_weight(), []
             for names, claim in self._claims.items():
                 estimate = Sizes(*(round(claim.weights * rate) for rate in rates))
                 matrices.append((*self._measured.get(names, estimate), claim.is_multiplied))
-            other_bytes, total_bytes = self._other_bytes + self._scratch_bytes(), self._total_bytes
-            if self._has_estimates():
-                total_bytes = max(total_bytes, other_bytes + sum(min(matrix[:2]) for matrix in matrices))
-            self._plan = dict(zip(self._claims, _core.choose_layouts(matrices, other_bytes, total_bytes), strict=True))
+            available_bytes = self._total_bytes - self._other_bytes - self._scratch_bytes()
+            least_bytes = sum(min(matrix[:2]) for matrix in matrices)
+            layouts = _core.choose_layouts(matrices, 0, max(available_bytes, least_bytes))
+            self._plan = dict(zip(self._claims, layouts, strict=True))
         return self._plan
+
+    def check(self) -> None:
+        """Raises, naming the least budget that would do, if every matrix has been measured and they cannot fit."""
+        if not self._has_estimates():
+            matrices = [(*self._measured[names], True) for names in self._claims]
+            _core.choose_layouts(matrices, self._other_bytes + self._scratch_bytes(), self._total_bytes)
 
     def choose(self, names: _Names, measure: Callable[[], Sizes]) -> str:
         """The layout for a matrix that is being packed: `palette`, unless that takes the model past the plan so far."""

@@ -2,16 +2,15 @@
 
 import logging
 import os
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from welter.torch import experts, merge
+from welter.torch import merge
 from welter.torch._budget import BYTES_PER_WEIGHT, held_weights
 from welter.torch.linear import PackedLinear, check_exact_schedules
 from welter.torch.packer import Merge, Options, Packer, Weight
@@ -31,10 +30,21 @@ class Slot(NamedTuple):
     attribute: str
     transposed: bool = False
     is_experts: bool = False
+    adapt: Callable[[Any, Options], None] | None = None  # Has the module compute in the way that suits the options.
 
     @property
     def weight(self) -> Tensor:
         return getattr(self.module, self.attribute)
+
+
+def _slots_in_pytorch(module: nn.Module) -> list[Slot]:
+    is_known = isinstance(module, nn.Linear) or (isinstance(module, nn.Embedding) and module.max_norm is None)
+    # A weight that is computed on each access is not among the module's parameters.
+    return [Slot(module, "weight")] if is_known and module._parameters.get("weight") is not None else []
+
+
+# Each gives the slots of the modules that it knows. A library with other kinds of layer adds one.
+SLOT_FINDERS: list[Callable[[nn.Module], list[Slot]]] = [_slots_in_pytorch]
 
 
 class ModelPacker:
@@ -110,6 +120,17 @@ class ModelPacker:
         self._adapt(name)
         return parameter
 
+    def pack_in_place(self, name: str) -> None:
+        """Packs the weight that is in this slot, for every module that holds it."""
+        weight = self.slots[name].weight
+        if is_sharded(weight):
+            part = nn.Parameter(local_part(weight).detach(), weight.requires_grad)
+            parameter = sharded_like(self.parameter_for(name, part), weight)
+        else:
+            parameter = self.parameter_for(name, weight)
+        for module, attribute in self.holders[name]:
+            setattr(module, attribute, parameter)
+
     def finish(self, was_asked: bool = True) -> None:
         """`was_asked` says that the user asked for packing, and did not just open a bundle."""
         self.keep_apart()  # A checkpoint may lack a sibling.
@@ -138,15 +159,17 @@ class ModelPacker:
 
     def _adapt(self, name: str) -> None:
         """Has a weight's modules call the packed products by the shortest way. They keep their identity and hooks."""
+        slot = self.slots[name]
         for module, _ in self.holders[name]:
             merge.separate(module)
             if self.options.unpacks:
                 module._load_state_dict_pre_hooks.pop("welter", None)  # type: ignore[call-overload]
             else:
                 thaw_when_replaced(module)
-            if type(module) in (nn.Linear, PackedLinear) and _is_bf16(self.slots[name].weight):
+            if type(module) in (nn.Linear, PackedLinear) and _is_bf16(slot.weight):
                 module.__class__ = nn.Linear if self.options.unpacks else PackedLinear
-            experts.choose_forward(module, wants_ours=not (self.options.exact or self.options.unpacks))
+        if slot.adapt is not None:
+            slot.adapt(slot.module, self.options)
 
 
 def compress(
@@ -185,15 +208,8 @@ def compress(
         raise ValueError("an offloaded weight cannot be packed again: give these options to from_pretrained instead")
     packer = ModelPacker(model, options)
     packer.measure(lambda name: packer.slots[name].weight)
-    for name, holders in packer.holders.items():
-        weight = packer.slots[name].weight
-        if is_sharded(weight):
-            part = nn.Parameter(local_part(weight).detach(), weight.requires_grad)
-            parameter = sharded_like(packer.parameter_for(name, part), weight)
-        else:
-            parameter = packer.parameter_for(name, weight)
-        for module, attribute in holders:
-            setattr(module, attribute, parameter)
+    for name in packer.holders:
+        packer.pack_in_place(name)
     packer.finish()
     return model
 
@@ -220,20 +236,9 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
     return {
         f"{prefix}.{slot.attribute}".removeprefix("."): slot
         for prefix, module in model.named_modules(remove_duplicate=False)
-        for slot in _slots_of(module)
+        for find in SLOT_FINDERS
+        for slot in find(module)
     }
-
-
-def _slots_of(module: nn.Module) -> list[Slot]:
-    if stacked := experts.stacked_weights(module):
-        return [Slot(module, name, transposed, is_experts=True) for name, transposed in stacked.items()]
-    if module._parameters.get("weight") is None:  # Also true of a weight that is computed on each access.
-        return []
-    if isinstance(module, nn.Linear) or (isinstance(module, nn.Embedding) and module.max_norm is None):
-        return [Slot(module, "weight")]
-    # No model can hold GPT-2's transposed linear layer unless transformers is already imported.
-    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
-    return [Slot(module, "weight", transposed=True)] if isinstance(module, conv1d) else []
 
 
 def _is_selected(parameter_name: str, options: Options) -> bool:

@@ -125,7 +125,7 @@ class Packer:
             parts = [part for part in map(read, matrix.names) if part is not None]
             if len(parts) == len(matrix.names):
                 self._budget.record(matrix.names, self._sizes(matrix, _joined(parts, matrix.interleaved)))
-        self._budget.plan()
+        self._budget.check()
 
     def planned_layout(self, name: str) -> str:
         if self._budget is not None and not self._weights[name].on_host:
@@ -227,7 +227,8 @@ class Packer:
         if self._served_as is not None:
             storage = packed._storage
             packed = packed._on(self._served_as.of(storage.packed, storage.info, storage.packing))
-        self._loose[packed._storage] = weight.is_table
+        if not weight.on_host:
+            self._loose[packed._storage] = weight.is_table
         return packed
 
     def _fill_a_slab(self) -> None:

@@ -8,13 +8,11 @@ from torch import Tensor, nn
 from transformers.core_model_loading import MergeModulelist, WeightConverter, build_glob_alternation
 from transformers.distributed.sharding_utils import DtensorShardOperation
 from transformers.integrations.accelerate import get_device
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AutoQuantizationConfig, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
 from welter._methods import METHOD, other_quantization
-from welter.torch import experts
 from welter.torch.deferred import defer
 from welter.torch.files import StoredTensor
 from welter.torch.loading import Loader, WelterConfig
@@ -33,7 +31,6 @@ class _StoredConfig(WelterConfig):
 
 
 AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = _StoredConfig
-ALL_EXPERTS_FUNCTIONS.register(experts.IMPLEMENTATION, experts.experts_forward)
 
 
 @register_quantizer(METHOD)

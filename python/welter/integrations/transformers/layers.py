@@ -1,10 +1,14 @@
-"""A mixture-of-experts layer in two grouped products. It never synchronises, and reads only the routed experts."""
+"""transformers' own kinds of layer, which are experts and GPT-2's `Conv1D`. Importing this registers them."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
+from transformers.pytorch_utils import Conv1D
 
+from welter.torch.models import SLOT_FINDERS, Slot
+from welter.torch.packer import Options
 from welter.torch.routing import Routing
 from welter.torch.sharding import local_part
 from welter.torch.tensor import PackedTensor
@@ -24,13 +28,11 @@ _OWN_FORWARD = {
 
 
 def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """For modules that follow transformers' convention.
+    """A mixture of experts in two grouped products. It never synchronises, and reads only the routed experts.
 
-    Its own `grouped_mm` would do as much, but `generate` swaps that for a product on copies of the experts.
+    transformers' own `grouped_mm` would do as much, but `generate` swaps that for a product on copies of the experts.
     """
     if not isinstance(local_part(experts.down_proj), PackedTensor):  # They were cast or unpacked.
-        from transformers.integrations.moe import grouped_mm_experts_forward
-
         return grouped_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
     routing = Routing(top_k_index, experts.num_experts)
 
@@ -48,28 +50,31 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     return routing.combine(x, top_k_weights).to(hidden_states.dtype)
 
 
-def stacked_weights(module: Any) -> dict[str, bool]:
-    """The names of `module`'s parameters that hold a matrix for each expert, and whether those are transposed."""
-    if _follows_convention(module):
-        parameters = module.named_parameters(recurse=False)
-        return {name: bool(module.is_transposed) for name, weight in parameters if weight.dim() == 3}
+def _find_slots(module: Any) -> list[Slot]:
+    if all(hasattr(module, name) for name in ("has_gate", "is_transposed", "config")):  # The convention for experts.
+        return [Slot(module, name, bool(module.is_transposed), True, _choose_forward) for name in _stacks_of(module)]
     names, transposed = _OWN_FORWARD.get(type(module).__name__, ((), False))
-    return {name: transposed for name in names if module._parameters.get(name) is not None}
+    if isinstance(module, Conv1D):
+        names, transposed = ("weight",), True
+    is_experts = not isinstance(module, Conv1D)
+    return [Slot(module, name, transposed, is_experts) for name in names if module._parameters.get(name) is not None]
 
 
-def choose_forward(module: Any, wants_ours: bool) -> None:
+def _stacks_of(experts: Any) -> dict[str, Tensor]:
+    return {name: weight for name, weight in experts.named_parameters(recurse=False) if weight.dim() == 3}
+
+
+def _choose_forward(experts: Any, options: Options) -> None:
     """Puts `experts_forward` in the place of transformers' grouped products, or puts those back."""
-    if not _follows_convention(module):
-        return
-    features = {name for name, value in vars(module).items() if name.startswith("has_") and value}
-    is_bf16 = all(getattr(module, name).dtype == torch.bfloat16 for name in stacked_weights(module))
-    wants_ours = wants_ours and is_bf16 and features <= _KNOWN_FEATURES
-    current = module.config._experts_implementation
+    features = {name for name, value in vars(experts).items() if name.startswith("has_") and value}
+    is_bf16 = all(weight.dtype == torch.bfloat16 for weight in _stacks_of(experts).values())
+    wants_ours = is_bf16 and features <= _KNOWN_FEATURES and not (options.exact or options.unpacks)
+    current = experts.config._experts_implementation
     if wants_ours and current in ("grouped_mm", "auto"):
-        module._replaced_implementation, module.config._experts_implementation = current, IMPLEMENTATION
+        experts._replaced_implementation, experts.config._experts_implementation = current, IMPLEMENTATION
     elif not wants_ours and current == IMPLEMENTATION:
-        module.config._experts_implementation = vars(module).pop("_replaced_implementation", "grouped_mm")
+        experts.config._experts_implementation = vars(experts).pop("_replaced_implementation", "grouped_mm")
 
 
-def _follows_convention(module: Any) -> bool:
-    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "config"))
+ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)
+SLOT_FINDERS.append(_find_slots)

@@ -13,13 +13,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
-import welter.torch as wt
 from welter import Error, _core
 from welter._hub import is_repository_name
 from welter._methods import other_quantization
 from welter.generate.decoder import cache_argument
-from welter.generate.loop import may_use_own_loop
+from welter.generate.loop import generate, may_use_own_loop
 from welter.generate.transcript import Transcript
+from welter.integrations.transformers.cache import PackedCache
+from welter.torch.loading import WelterConfig
+from welter.torch.models import weight_bytes
 
 _Conversation = list[dict[str, str]]
 _CHAT_HELP = """/clear  Start the conversation again
@@ -101,8 +103,8 @@ def _answer(
     if cache is not None:
         options[cache_argument(model)] = cache
     # With --exact the model may hold no packed weight that would tell `wt.generate` so, as when it is FP32.
-    generate = model.generate if arguments.exact else functools.partial(wt.generate, model, compile=arguments.compile)
-    generate(
+    run = model.generate if arguments.exact else functools.partial(generate, model, compile=arguments.compile)
+    run(
         prompts.input_ids.to(model.device),
         attention_mask=prompts.attention_mask.to(model.device),
         max_new_tokens=_room_for_new_tokens(model.config, length, arguments.max_new_tokens),
@@ -115,7 +117,7 @@ def _answer(
 def _packed_cache(arguments: argparse.Namespace, model: Any) -> Any:
     if arguments.kv_cache == "bf16":
         return None
-    return wt.PackedCache(config=model.config, fused=False if arguments.exact else None)
+    return PackedCache(config=model.config, fused=False if arguments.exact else None)
 
 
 def _choose_device(name: str | None) -> torch.device:
@@ -142,7 +144,7 @@ def _load_model(arguments: argparse.Namespace, tokenizer: Any) -> Any:
         torch.set_num_threads(arguments.threads)
     if not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()
-    options = wt.WelterConfig(
+    options = WelterConfig(
         arguments.layout,
         arguments.exact,
         merge=not arguments.exact,
@@ -234,7 +236,7 @@ def _figures(model: Any, transcript: Transcript) -> dict[str, Any]:
         "new_tokens": new_tokens,
         "first_token_seconds": times[1] - times[0],
         "tokens_per_second": later_tokens / (times[-1] - times[1]) if later_tokens else None,
-        "weight_bytes": wt.weight_bytes(model),
+        "weight_bytes": weight_bytes(model),
         "original_weight_bytes": sum(weight.numel() * weight.dtype.itemsize for weight in model.parameters()),
         "peak_memory_bytes": torch.cuda.max_memory_allocated(device) if is_gpu else host_peak_bytes,
     }
