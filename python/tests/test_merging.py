@@ -133,6 +133,7 @@ PARENTS = {
     "data": (meddling(lambda self, flag, x, alias, held: x.data.neg_()), False),
     "by default": (meddling(lambda self, flag, x, alias, held: flag is None and x.neg_()), False),
     "in evaluation": (meddling(lambda self, flag, x, alias, held: self.training or x.neg_()), False),
+    "without gradients": (meddling(lambda self, flag, x, alias, held: torch.is_grad_enabled() or x.neg_()), False),
     "switched on later": (meddling(lambda self, flag, x, alias, held: self.is_on and x.neg_()), True),
 }
 
@@ -165,6 +166,27 @@ def test_a_traced_parent_without_source_runs_one_product(is_compiled, monkeypatc
         merged.compile(fullgraph=True, backend="aot_eager")
     assert_near(merged.eval()(x), reference(x))
     assert len(products) == 1
+
+
+@torch.inference_mode()
+def test_a_diffusers_processor_of_the_users_own_is_not_trusted(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+
+    def processor(attention, x, **others):
+        q = attention.to_q(x)
+        return q + attention.to_k(x.neg_()) + attention.to_v(x)
+
+    options = {"num_attention_heads": 4, "attention_head_dim": 64, "num_layers": 1, "sample_size": 8}
+    reference = diffusers.DiTTransformer2DModel(**options).bfloat16()
+    reference.save_pretrained(tmp_path)
+    config = wt.WelterConfig(merge=True)
+    merged = type(reference).from_pretrained(tmp_path, torch_dtype=torch.bfloat16, quantization_config=config)
+    attentions, x = [model.transformer_blocks[0].attn1 for model in (merged, reference)], activations(1, 2, 256)
+    assert attentions[0].to_q.weight._storage is attentions[0].to_v.weight._storage
+    assert_near(*(attention(x) for attention in attentions))
+    for attention in attentions:
+        attention.processor = processor
+    assert_near(*(attention(x.clone()) for attention in attentions))
 
 
 class Mlp(nn.Module):

@@ -84,6 +84,17 @@ def test_each_weight_is_encoded_once(architecture, has_budget, merge, encoded, t
         assert_same_weights(model, original)
 
 
+def test_merging_frees_the_bf16_weights_without_the_garbage_collector():
+    model = small_model()
+    weights = [weakref.ref(weight) for weight in model.parameters() if weight.dim() == 2]
+    gc.disable()
+    try:
+        wt.compress(model, merge=True)
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
 def test_merging_at_load_holds_only_one_merge_in_bf16(tmp_path, monkeypatch):
     original = small_model(num_hidden_layers=4)
     _, bundle = save_and_pack(original, tmp_path)

@@ -15,6 +15,7 @@ from welter.torch.storage import Storage
 SLAB_BYTES = 512 << 20  # The driver rounds each slab up to 2 MiB, and one is held twice while it is filled.
 ROOM = 1 / 256  # Training changes a matrix's packed size by far less than this fraction.
 _LEAST_BYTES = 1 << 20  # PyTorch keeps smaller tensors apart, in blocks that it fills well.
+_LEAST_ALONE_BYTES = 20 << 20  # A smaller slab may take a block of this size.
 _ALIGNMENT_BYTES = 512
 
 
@@ -26,8 +27,10 @@ def fill(storages: Mapping[Storage, bool], room: float) -> None:
 
 def compact(storages: Mapping[Storage, bool]) -> None:
     """Like `fill`, for a loaded model that may leave little memory free. It moves only large matrices on GPUs."""
-    large = {each: alone for each, alone in storages.items() if each.handle.is_cuda and each.nbytes > _LEAST_BYTES}
-    for slab in _slabs_of(large, SLAB_BYTES // 2):
+    large = [each for each in storages if each.handle.is_cuda and each.nbytes > _LEAST_BYTES]
+    for slab in _slabs_of(
+        {each: storages[each] and each.nbytes > _LEAST_ALONE_BYTES for each in large}, SLAB_BYTES // 2
+    ):
         with torch.cuda.device(slab[0].device):
             torch.cuda.empty_cache()
             try:

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
@@ -102,7 +103,8 @@ def _trace(
 
     root = Root()
     root._modules, root._parameters = twin._modules, twin._parameters
-    with contextlib.suppress(Exception):  # This runs the model's own code on symbols, which may trip over anything.
+    # This runs the model's own code on symbols, which may trip over anything.
+    with contextlib.suppress(Exception), torch.set_grad_enabled(training):
         tracer.trace(root)
     return tracer.graph
 
@@ -145,6 +147,6 @@ class _Tracer(fx.Tracer):
             raise fx.proxy.TraceError("the rest is of no interest")
         return result
 
-    def iter(self, obj: fx.Proxy) -> Iterator[Any]:
+    def iter(self, obj: Any) -> Iterator[Any]:
         """Lets attention write `x.view(*shape, -1)`. How many sizes there are makes no difference to what is asked."""
         return iter([obj[0]]) if _is_size(obj.node) else super().iter(obj)
