@@ -132,9 +132,7 @@ def test_state_dict_loads_both_ways(device):
 def test_safetensors_never_gets_packed_bytes_as_values():
     linear = bf16_linear()
     state = wt.PackedLinear.from_linear(linear).state_dict()
-    with pytest.raises(ValueError, match="contiguous"):
-        safetensors.torch.save(state)
-    saved = safetensors.torch.save({name: tensor.contiguous() for name, tensor in state.items()})
+    saved = safetensors.torch.save(state)
     assert_same_bits(safetensors.torch.load(saved)["weight"], linear.weight)
 
 
