@@ -111,13 +111,16 @@ def compare_outputs(model_type: str) -> str:
             return "passed over: still large"
         model = transformers.AutoModelForCausalLM.from_config(small_config(model_type), dtype=torch.bfloat16).eval()
         expected, wide = model(tokens).logits.float(), copy.deepcopy(model).float()
-        text, rounding = model.generate(tokens, **options), (wide(tokens).logits - expected).norm()
+        rounding = (wide(tokens).logits - expected).norm()
+        model.generate(tokens, **options)
     except Exception as error:
         return f"passed over: {error!r:.100}"
     try:
-        if model._supports_default_dynamic_cache() and model.generation_config.cache_implementation is None:
-            cache = {cache_argument(model): wt.PackedCache(model.config)}
-            assert torch.equal(model.generate(tokens, **cache, **options), text), "the packed cache changes the text"
+        if model._supports_default_dynamic_cache() and hasattr(model.config, "use_cache"):
+            options |= {"use_cache": True, "cache_implementation": None}
+            caches = wt.PackedCache(model.config), transformers.DynamicCache(config=model.config)
+            texts = (model.generate(tokens, **{cache_argument(model): cache}, **options) for cache in caches)
+            assert torch.equal(*texts), "the packed cache changes the text"
         assert torch.equal(wt.compress(model, exact=True)(tokens).logits.float(), expected), "exact logits differ"
         distance = (wt.compress(model, merge=True)(tokens).logits - expected).norm()
         assert distance <= max(3 * rounding, 0.02 * expected.norm()), "the logits differ by more than rounding"

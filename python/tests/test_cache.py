@@ -204,6 +204,15 @@ def test_a_copy_is_packed_and_goes_its_own_way(device, duplicate):
     assert_same_states(DynamicCache(ours), theirs)
 
 
+def test_it_can_be_filled_by_assignment(device):
+    cache, states = wt.PackedCache(config=transformers.LlamaConfig(num_hidden_layers=2)), noise(20, device)
+    for layer in cache.layers:
+        layer.keys, layer.values = (each.clone() for each in states)
+        layer.is_initialized = True
+    for index in (0, 1):
+        assert_same_states([cache.update(*states, index)], [states.repeat(1, 1, 1, 2, 1)])
+
+
 _LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 32}
 _MAMBA = {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
 _GEMMA = {"vocab_size_per_layer_input": 256, "hidden_size_per_layer_input": 16, "num_kv_shared_layers": 2}

@@ -45,7 +45,7 @@ class Decoder:
         self.safe_length = min(max_length, model.config.get_text_config().max_position_embeddings + 1)
         self._length = prompts.shape[1]
         capacity = self._capacity()
-        # A sliding layer branches in Python on how full it is, which a graph would freeze. The mask alone does as well.
+        # A sliding layer branches in Python on how full it is, which a graph would freeze. The mask keeps the window.
         self._cache = _Cache(layers=[StaticLayer(capacity) for _ in DynamicCache(config=model.config).layers])
         self._mask = F.pad(mask.bool(), (0, capacity - self._length), value=True)
         self._tokens = prompts[:, -1:].clone()
@@ -161,12 +161,12 @@ def cache_argument(model: Any) -> str:
 
 
 def _twin_of(module: Any, configs: dict[int, Any]) -> Any:
-    """New modules and configurations over the same tensors. Changing them leaves the caller's model as it is."""
+    """Copies the modules and configurations, but not the tensors. Changing them leaves the caller's model alone."""
     if isinstance(module, nn.Linear):  # Merged projections know each other by identity.
         return module
     twin = object.__new__(type(module))
     twin.__dict__.update(module.__dict__)
-    if "forward" in vars(module):  # The parent of merged projections.
+    if "forward" in vars(module):  # It is the parent of merged projections.
         twin.forward = MethodType(module.forward.__func__, twin)
     twin.__dict__["_modules"] = {
         name: None if child is None else _twin_of(child, configs) for name, child in module._modules.items()
@@ -179,7 +179,7 @@ def _twin_of(module: Any, configs: dict[int, Any]) -> Any:
 def _compile_layers(twin: Any, cache: Any) -> None:
     """Compiles one layer for all that are alike, which takes seconds where the whole model takes minutes."""
     for layer in cache.layers:
-        if layer.is_initialized:  # New objects, without the mark that has code compiled for their address.
+        if layer.is_initialized:  # transformers marks these tensors so that code is compiled for their addresses.
             layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
             layer.cumulative_length = layer.cumulative_length.detach()
     compiled = functools.cache(lambda forward: torch.compile(forward, dynamic=False))

@@ -71,7 +71,7 @@ def _with_decoded_weights(save: Any, *args: Any, **kwargs: Any) -> Any:
     def decoded(weight: PackedTensor) -> torch.Tensor:
         key = weight.data_ptr(), weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
         if key not in copies:
-            copies[key] = weight.detach().unpack().cpu()
+            copies[key] = weight.unpack().detach().cpu()
         return copies[key]
 
     if tree_any_only(PackedTensor, lambda _: True, (args, kwargs)):

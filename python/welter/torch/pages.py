@@ -42,7 +42,7 @@ class PackedPages:
         self._pool = F.pad(self._pool, (0, added_bytes))
 
     def pool_status(self) -> PoolStatus:
-        """Waits for the device."""
+        """Says how full the pool is, and for that waits for the device."""
         return PoolStatus(*self._native().pool_status(queue_on(self.device)))
 
     def append(self, keys: Tensor, values: Tensor, slots: Tensor) -> None:

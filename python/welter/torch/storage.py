@@ -29,7 +29,7 @@ class Packing(NamedTuple):
     mode: str = "fast"
     merged: bool = False  # Several modules' weights are views of it.
     stays_on_host: bool = False  # Moving it to a GPU only pins the bytes, and the GPU reads them from there.
-    reading_gpu: int | None = None  # That GPU.
+    reading_gpu: int | None = None  # The GPU that reads the pinned bytes.
 
     @property
     def keeps_rows(self) -> bool:
@@ -91,7 +91,7 @@ class Storage:
 
     @property
     def is_traced(self) -> bool:
-        """Whether this is a compiler's stand-in, which has no bytes and no `info`."""
+        """Whether this belongs to a compiler's fake tensor, which has no bytes and no `info`."""
         return type(self._handle) is not Tensor
 
     @property
@@ -127,7 +127,7 @@ class Storage:
         return torch.where((edited[places] == rows).unsqueeze(-1), new_values[places], values)
 
     def write_rows(self, rows: Tensor, values: Tensor) -> None:
-        """`rows` are distinct and ascending."""
+        """Replaces these rows, whose numbers are distinct and ascending."""
         self.note_change()
         if self._edits is not None:
             kept = ~torch.isin(self._edits[0], rows)

@@ -19,7 +19,7 @@ _NO_MEMORY = "a packed weight has no BF16 values in memory to point to: call .un
 
 
 class _Identity(float):
-    """Tells tied weights apart as an address does. No kernel takes it for one, since it is no integer."""
+    """Stands in for an address where libraries look for tied weights. It is no integer, so no kernel accepts it."""
 
     def __index__(self) -> int:
         raise _core.Error(_NO_MEMORY)
@@ -59,7 +59,7 @@ class PackedTensor(Tensor):
             self.trainable = value
         super().__setattr__(name, value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> "PackedTensor":  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> "PackedTensor":
         if isinstance(self, nn.Parameter):  # `nn.Parameter()` calls this too, before the tensor counts as one.
             self.trainable = requires_grad
         return super().requires_grad_(requires_grad)  # type: ignore[return-value]
@@ -72,7 +72,7 @@ class PackedTensor(Tensor):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The packed size; for a view, its share."""
+        """The packed size. A view counts its fraction of the whole."""
         return self._storage.nbytes * self.numel() * self.dtype.itemsize // (2 * self._storage.numel())
 
     def element_size(self) -> float:  # type: ignore[override]
@@ -148,7 +148,7 @@ class PackedTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Layouts may change between releases, so a pickle holds BF16. A module's parameter is packed on loading."""
-        if self._storage.is_traced:  # torch.compile pickles its stand-ins to key its cache.
+        if self._storage.is_traced:  # torch.compile pickles its fake tensors to make the keys of its cache.
             return tuple, ((self.__tensor_flatten__(), self.shape, self.stride(), self.device, self.requires_grad),)
         values = self.unpack().detach().cpu()
         if not isinstance(self, nn.Parameter):
@@ -157,7 +157,7 @@ class PackedTensor(Tensor):
         how = packing.transposed, packing.mode, self.trainable, self.requires_grad
         return _restore, (values, self.device, layout, *how)
 
-    # What torch.compile needs to trace through to the handle.
+    # torch.compile needs these to trace through to the handle.
 
     @property
     def _handle(self) -> Tensor:
@@ -199,7 +199,7 @@ class PackedTensor(Tensor):
         return _over(self, storage.read_rows(torch.arange(rows.start, rows.stop, device=self.device)), rows.start)
 
     def _rows(self) -> range:
-        """The rows of the matrix that this view lies in, unless that is transposed."""
+        """The rows of the packed matrix that this view lies in, provided that packing kept the order of the rows."""
         row_bytes, first = 2 * self._storage.packing.matrix_shape[1], int(self.storage_offset())
         end = first + 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.stride(), strict=True))
         return range(first * self.dtype.itemsize // row_bytes, -(-end * self.dtype.itemsize // row_bytes))
@@ -264,7 +264,7 @@ def _wrap(
 ) -> PackedTensor:
     tensor = Tensor._make_wrapper_subclass(PackedTensor, shape, strides, offset, dtype=dtype, device=storage.device)
     tensor.__dict__.update(_storage=storage, _offset=offset, trainable=trainable)
-    if not storage.is_traced:  # Or DLPack and TorchScript, which go around Python, would read from a null pointer.
+    if not storage.is_traced:  # DLPack and TorchScript go around Python, and would read from a null pointer.
         address = torch._C._storage_address(tensor)  # type: ignore[attr-defined]
         torch._C._set_storage_data_ptr_access_error_msg(address, _NO_MEMORY)
     return tensor
@@ -282,7 +282,7 @@ def _meta_like(storage: Storage) -> Tensor:
 
 
 def _over(view: PackedTensor, values: Tensor, first_row: int = 0) -> Tensor:
-    """The part of `values`, which are its storage's from that row on, that `view` is."""
+    """The same view of `values`, which hold the decoded storage from `first_row` on."""
     offset = view.storage_offset() - first_row * view._storage.packing.matrix_shape[1]
     if view.dtype != values.dtype:
         values = values.flatten().view(view.dtype)
@@ -337,7 +337,7 @@ def _is_right_operand(x: Tensor, weight: Tensor) -> bool:
 def _mm(x: Tensor, weight: Any) -> Any:
     if not isinstance(weight, PackedTensor) or isinstance(x, PackedTensor) or len(weight._storage.packing.shape) != 3:
         return _addmm(None, x, weight)
-    # One expert of a stack, as a model that loops over them takes it.
+    # The weight may be one expert of a stack, as a model that loops over its experts takes them.
     packing = weight._storage.packing
     count, height, width = packing.shape
     geometry = ((height, width), (width, 1)) if packing.transposed else ((width, height), (1, width))
@@ -349,7 +349,7 @@ def _mm(x: Tensor, weight: Any) -> Any:
 
 
 def _bmm(x: Tensor, experts: Any) -> Any:
-    """Every expert meets equally many tokens."""
+    """A batched product is a grouped one in which every expert has the same number of tokens."""
     if not _is_right_operand(x, experts) or x.dim() != 3 or x.shape[0] != experts.shape[0]:
         return NotImplemented
     token_ends = torch.arange(1, x.shape[0] + 1, dtype=torch.int32, device=x.device) * x.shape[1]
@@ -376,7 +376,7 @@ def _grouped_mm(x: Tensor, experts: Any, offs: Tensor | None = None, bias: Any =
         return ops.grouped_linear(x, experts._handle, offs, experts.shape[2], False)
     if torch.__version__ >= "2.9":
         return NotImplemented
-    # A backward pass. PyTorch 2.8 has this product on Hopper alone.
+    # This is a backward pass. PyTorch 2.8 has a grouped product only on Hopper, so each expert is multiplied alone.
     y, values = x.new_zeros(len(x), experts.shape[2]), experts._values()
     for expert, (start, end) in enumerate(pairwise([0, *offs.tolist()])):
         y[start:end] = x[start:end] @ values[expert]
@@ -418,7 +418,7 @@ def _index_put(weight: Any, indices: list[Tensor | None], values: Tensor, accumu
 
 
 def _copy(weight: Any, source: Tensor, non_blocking: bool = False) -> Any:
-    """The old values are not decoded, and need not even be there any more."""
+    """Overwrites a whole weight without decoding its old values, whose memory a server may have released."""
     storage = weight._storage if isinstance(weight, PackedTensor) and weight.dtype == torch.bfloat16 else None
     if storage is None or weight.is_meta or weight.numel() != storage.numel() or 0 in weight.stride():
         return NotImplemented

@@ -92,8 +92,10 @@ class _Packed(cache_utils.DynamicLayer):
     """Holds `sequences`, or ordinary tensors, or both while the model's attention reads what `update` returned."""
 
     fused: bool | None = None
+    device: torch.device | None = None
     sequences: PackedSequences | None = None
     _ordinary: list[Any] | None = None
+    _is_due = False  # Whether the ordinary tensors were handed out since packing was last tried.
     _versions: list[int] | None = None  # Of the ordinary tensors, when they were last equal to `sequences`.
     _snapshot: "weakref.ref[Snapshot] | None" = None  # What the latest fused step returned.
 
@@ -132,19 +134,21 @@ class _Packed(cache_utils.DynamicLayer):
         self._end_snapshot()
         if self._ordinary is None:
             self._ordinary = [None, None] if self.sequences is None else self.sequences.read()
-        self.sequences = None
+        self.sequences, self._is_due = None, True
         return self._ordinary
 
     def pack_if_unused(self) -> None:
         """Packs unless someone could still write to the ordinary tensors, or `offload` has moved them."""
-        states = self._ordinary or [None]
-        if all(each is not None and _users_of(each) == _ONE_USER and each.device == self.device for each in states):
+        if self._is_due and all(map(self._is_ours_alone, self._ordinary or ())):
             self._pack()
+
+    def _is_ours_alone(self, states: Tensor | None) -> bool:
+        return states is None or (_users_of(states) == _ONE_USER and states.device == self.device)
 
     def _pack(self) -> None:
         self._end_snapshot()
-        states = self._ordinary or [None]
-        if any(each is None or each.numel() == 0 for each in states):
+        states, self._is_due = self._ordinary or [], False
+        if not (states and self.is_initialized) or any(each is None or each.numel() == 0 for each in states):
             return
         if self.sequences is None or self._versions != [each._version for each in states]:
             if reason := why_not_packable(*states):
@@ -155,7 +159,7 @@ class _Packed(cache_utils.DynamicLayer):
 
     def _hold_both(self, sequences: PackedSequences, states: Sequence[Tensor]) -> None:
         self.sequences, self._ordinary = sequences, [_alias(each) for each in states]
-        self._versions = [each._version for each in states]
+        self._versions, self._is_due = [each._version for each in states], True
 
     def _decode_snapshot(self, seen: PackedSequences) -> list[Tensor]:
         assert self.sequences is not None
@@ -177,7 +181,7 @@ class _Packed(cache_utils.DynamicLayer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Packed":
         twin = copy.copy(self)
-        twin.__dict__ = copy.deepcopy(vars(twin))  # `memo` would keep every layer's BF16 alive to the end.
+        twin.__dict__ = copy.deepcopy(twin.__dict__)  # `memo` would keep every layer's BF16 alive to the end.
         for layer in (self, twin):
             layer.pack_if_unused()
         return twin
