@@ -155,7 +155,8 @@ def test_a_system_message_goes_through_the_template(answer, generate, tmp_path):
 def test_chat_keeps_the_conversation_until_it_is_cleared(generate, chat_bundle, monkeypatch):
     prompts, real = [], wt.generate
     monkeypatch.setattr(
-        "welter._generate.generate", lambda model, ids, **rest: prompts.append(ids[0]) or real(model, ids, **rest)
+        "welter.generate.commands.generate",
+        lambda model, ids, **rest: prompts.append(ids[0]) or real(model, ids, **rest),
     )
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"One\n\n/help\nTwo\n/clear\nThree\n{'x' * 100}\n"))
     options = "--system", "S", "--max-new-tokens", 4, "--no-compile"

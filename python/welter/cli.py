@@ -93,7 +93,7 @@ def _text_commands() -> ModuleType:
     try:
         for library in ("torch", "transformers", "accelerate"):
             require(library)
-        return import_module("welter._generate")
+        return import_module("welter.generate.commands")
     except ModuleNotFoundError as error:
         raise Error(f"this needs PyTorch and transformers: pip install 'welter[torch]' ({error})") from error
     except ImportError as error:
