@@ -13,7 +13,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import welter.torch as wt
-from support import assert_same_weights, packed_names, random_tokens, save_and_pack, small_model
+from support import assert_same_weights, logits_of, packed_names, random_tokens, save_and_pack, small_model
 
 ROWS = [{"input_ids": row, "labels": row} for row in random_tokens()]
 
@@ -22,8 +22,8 @@ def trainable_names(model):
     return {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.requires_grad}
 
 
-def saved_and_loaded(model):
-    torch.save(model, file := io.BytesIO())
+def saved_and_loaded(model, **options):
+    torch.save(model, file := io.BytesIO(), **options)
     file.seek(0)
     return torch.load(file, weights_only=False)
 
@@ -71,6 +71,13 @@ def test_a_cast_bundle_trains_everything_unless_it_has_an_adapter(llama):
     assert all(weight.requires_grad for weight in model.parameters())
     tuned = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(llama[1]), peft.LoraConfig()).float()
     assert trainable_names(tuned) and all("lora" in name for name in trainable_names(tuned))
+
+
+def test_a_model_saved_in_pytorchs_legacy_format_comes_back_unpacked():
+    reference = small_model()
+    model = saved_and_loaded(wt.compress(copy.deepcopy(reference), merge=True), _use_new_zipfile_serialization=False)
+    assert_same_weights(model, reference)
+    assert torch.equal(logits_of(model), logits_of(reference)) and trainable_names(model) == trainable_names(reference)
 
 
 def test_a_cast_keeps_a_packed_weights_gradient():

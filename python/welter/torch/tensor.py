@@ -1,6 +1,7 @@
 """A tensor that keeps its values packed, so that any module can hold one as its weight."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -249,8 +250,13 @@ def _restore(
     requires_grad: bool = False,
 ) -> nn.Parameter:
     # The values were saved from the CPU, so if they are elsewhere now, `map_location` asked for that.
-    if values.is_cpu and device.type == "cuda" and torch.cuda.is_available():
-        values = values.to(device)
+    must_move = values.is_cpu and device.type == "cuda" and torch.cuda.is_available()
+    if sys._getframe(1).f_code is torch.serialization._legacy_load.__code__:
+        # PyTorch's format from before 1.6 fills `values` only after this returns, so they cannot be packed or moved.
+        if must_move:
+            raise _core.Error("a packed model that was saved in PyTorch's legacy format needs map_location='cuda'")
+        return nn.Parameter(values, trainable)
+    values = values.to(device) if must_move else values
     return nn.Parameter(pack(values, layout, trainable, transposed=transposed, mode=mode), requires_grad)
 
 
