@@ -20,12 +20,14 @@ struct Options {
   std::optional<std::string> against;
   std::vector<std::string> only;
   std::vector<std::string> base_paths;
+  std::vector<std::string> source_base_paths;
   int threads = 0;
   bool json = false;
   bool quiet = false;
   bool tensors = false;
   bool in_place = false;
   bool salvage = false;
+  bool share = false;
   std::optional<bool> values;
 
   [[nodiscard]] Bases bases() const { return {base_paths.begin(), base_paths.end()}; }
@@ -78,29 +80,43 @@ void add_base(CLI::App* command, Options* options,
   add_repeatable(command, "--base", "BASE", options->base_paths, description);
 }
 
+/// Adds DST, and `--in-place`, which stands for it.
+CLI::Option* add_destination(CLI::App* command, Options* options, const char* description, const char* in_place) {
+  CLI::Option* destination = command->add_option("DST", options->to, description);
+  command->parse_complete_callback([options, destination] {
+    if (!options->in_place && destination->empty()) throw CLI::RequiredError("DST");
+    if (options->in_place && is_pipe(options->from)) throw CLI::ValidationError("--in-place", "a pipe has no place");
+  });
+  return command->add_flag("--in-place", options->in_place, in_place)->excludes(destination);
+}
+
 Result result(const Options& options, const Report& report, const std::string& done, bool is_chosen = false) {
   if (options.json) return {to_json(report), report.losses};
   return {fmt::format("{}: {}", printable(done), summary(report, is_chosen || !report.losses.empty())), report.losses};
 }
 
 Result run_pack(const Options& given, const Job& job, Spool& spool) {
-  if (given.in_place) {
-    if (is_pipe(given.from)) throw CLI::ValidationError("--in-place", "a pipe has no place");
-    return result(given, pack_in_place(given.from, given.only, job, given.bases()), "Packed " + given.from);
-  }
   const bool is_piped = is_pipe(given.to);
+  const PackOptions options = {.only = given.only,
+                               .bases = given.bases(),
+                               .source_bases = {given.source_base_paths.begin(), given.source_base_paths.end()},
+                               .share = given.share,
+                               // What goes into a pipe is taken to come out in the working directory.
+                               .final_path = is_piped ? given.to : ""};
+  if (given.in_place) return result(given, pack_in_place(given.from, job, options), "Packed " + given.from);
   std::error_code ignored;
   if (is_piped && !is_pipe(given.from) && std::filesystem::is_directory(given.from, ignored)) {
     throw Error(fmt::format("a pipe takes one file, and {} is a folder: pack it to a folder, and send that with tar",
                             printable(given.from)));
   }
-  const Report report = pack(spool.input(given.from, job), is_piped ? spool.output() : std::filesystem::path(given.to),
-                             given.only, job, given.bases());
+  const Report report =
+      pack(spool.input(given.from, job), is_piped ? spool.output() : std::filesystem::path(given.to), job, options);
   if (is_piped) spool.send_output(job);
   return result(given, report, is_piped ? "Packed" : "Packed " + given.to);
 }
 
 Result run_unpack(const Options& given, const Job& job, Spool& spool) {
+  if (given.in_place) return result(given, unpack_in_place(given.from, job, given.bases()), "Unpacked " + given.from);
   const UnpackOptions options = {given.bases(), given.only, given.salvage};
   const std::filesystem::path bundle = spool.input(given.from, job);
   const bool is_piped = is_pipe(given.to);
@@ -115,8 +131,14 @@ Result run_verify(const Options& given, const Job& job, Spool& spool) {
     throw CLI::ValidationError("--against", "only one of the two can come from the pipe");
   }
   if (given.against) against = spool.input(*given.against, job);
-  return result(given, verify(spool.input(given.from, job), against, job, given.bases()),
-                given.from + (against ? " is sound, and restores " + *given.against + " exactly" : " is sound"));
+  const Report report = verify(spool.input(given.from, job), against, job, given.bases());
+  const std::string restores = against ? ", and restores " + *given.against + " exactly" : "";
+  const char* exception = report.left_out.empty() ? "" : ", except for what is listed below";
+  Result verdict = result(given, report, given.from + " is sound" + restores + exception);
+  for (const std::string& path : report.left_out) {
+    if (!given.json) verdict.text += "\nnot in the bundle: " + printable(path);
+  }
+  return verdict;
 }
 
 Result run_update(const Options& given, const Job& job, Spool& /*spool*/) {
@@ -140,31 +162,33 @@ Result run_inspect(const Options& given, const Job& job, Spool& spool) {
 void add_pack(CLI::App& app) {
   const auto [command, options] =
       add_command(app, "pack", "Compress a model folder, or one file, into a bundle", run_pack);
-  command->add_option("SRC", options->from, "A model folder, one file, or - for standard input")->required();
-  CLI::Option* destination = command->add_option("DST", options->to, "Where the bundle goes, or -; it must not exist");
+  command->add_option("SRC", options->from, "A model folder, a bundle, one file, or - for standard input")->required();
+  add_destination(command, options, "Where the bundle goes, or -; it must not exist",
+                  "Turn SRC into the bundle, a file at a time; not with --base");
   add_repeatable(command, "--only", "GLOB", options->only, "Compress only tensors whose name matches; may be repeated");
   add_base(command, options, "Store differences from this model or bundle, which unpacking and loading then need");
-  command->add_flag("--in-place", options->in_place, "Turn SRC into the bundle, a file at a time")
-      ->excludes(destination);
+  add_repeatable(command, "--source-base", "BASE", options->source_base_paths,
+                 "The base of a SRC that is a delta, if it has moved; may be repeated for a chain");
+  command->add_flag("--share", options->share,
+                    "Store a tensor that is in several files once; those files then need each other");
   command->add_option_function<std::string>(
       "--revision",
       [](const std::string&) {
         throw CLI::ValidationError("--revision", "names on the Hub need the Python package's welter command");
       },
       "A branch, tag or commit of a model on the Hugging Face Hub");
-  command->parse_complete_callback([given = options, destination] {
-    if (!given->in_place && destination->empty()) throw CLI::RequiredError("DST");
-  });
 }
 
 void add_unpack(CLI::App& app) {
   const auto [command, options] = add_command(app, "unpack", "Restore every byte of a bundle", run_unpack);
   command->add_option("BUNDLE", options->from, "A bundle, one packed file, or - for standard input")->required();
-  command->add_option("DST", options->to, "Where the original goes, or -; it must not exist")->required();
+  CLI::Option* in_place = add_destination(command, options, "Where the original goes, or -; it must not exist",
+                                          "Turn BUNDLE into the original, a file at a time");
   add_repeatable(command, "--only", "GLOB", options->only,
                  "Restore only the files or tensors that match; may be repeated");
   add_base(command, options);
   command->add_flag("--salvage", options->salvage, "Restore what is intact, list the rest, and then exit with 1");
+  in_place->excludes("--only", "--salvage");
 }
 
 void add_verify(CLI::App& app) {

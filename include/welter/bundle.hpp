@@ -38,7 +38,8 @@ struct Job {
 };
 
 /// Models or bundles that a delta was packed against: its base, that one's base, and so on. Any that is left out is
-/// looked for where it was at packing. It is an error if one is missing, or if one that is given is not in the chain.
+/// looked for where it was at packing, or in the Hub's cache on this machine. It is an error if a tensor that the delta
+/// uses is in none of them, or if one that is given has no such tensor.
 using Bases = std::vector<std::filesystem::path>;
 
 struct FileReport {
@@ -54,24 +55,49 @@ struct Report {
   std::uint64_t stored_bytes = 0;  ///< The whole bundle, its manifest included.
   double seconds = 0;
   std::vector<std::string> warnings;
-  std::string base_sha256{};           ///< The name of a delta's base, in hexadecimal; otherwise empty.
-  std::vector<std::string> changes{};  ///< What `update` accepted.
-  std::vector<std::string> losses{};   ///< What salvaging could not restore, and why.
+  std::string base_sha256{};            ///< Of what a delta uses of its base, in hexadecimal; otherwise empty.
+  std::vector<std::string> changes{};   ///< What `update` accepted.
+  std::vector<std::string> losses{};    ///< What salvaging could not restore, and why.
+  std::vector<std::string> left_out{};  ///< The source's files and folders that are not in the bundle.
 };
 
 /// One object with the members' names as keys.
 std::string to_json(const Report& report);
 
-/// Packs a model folder, or one file of any kind. `destination` must not exist, and appears whole or not at all.
-/// If `only` has globs, just the tensors whose whole name matches one are compressed; it is an error if none does.
-/// With `bases`, tensors are stored as differences from those of the first, wherever that is smaller.
-Report pack(const std::filesystem::path& source, const std::filesystem::path& destination,
-            const std::vector<std::string>& only = {}, const Job& job = {}, const Bases& bases = {});
+struct PackOptions {
+  /// If there are globs, just the tensors whose whole name matches one are compressed. It is an error if none does.
+  std::vector<std::string> only{};
+  /// Tensors are stored as differences from those of the first, wherever that is smaller.
+  Bases bases{};
+  /// Those of a source that is a delta itself.
+  Bases source_bases{};
+  /// Stores a tensor that is in several files once. The later files then need the first.
+  bool share = false;
+  /// Where the bundle is going to be kept, if not at its destination. A delta stores the way from there to its base.
+  std::filesystem::path final_path{};
+};
+
+/// Packs a model folder, or one file of any kind. Whatever is packed already is read as its original, so this also
+/// flattens a delta, or moves it to another base. `destination` must not exist, and appears whole or not at all.
+Report pack(const std::filesystem::path& source, const std::filesystem::path& destination, const Job& job = {},
+            const PackOptions& options = {});
 
 /// Turns a folder or a file into its own bundle, with room on the disk for one more file. Each is replaced only once
-/// its packed form has been read back. However it is stopped, nothing is lost, and the same call goes on from there.
-Report pack_in_place(const std::filesystem::path& path, const std::vector<std::string>& only = {}, const Job& job = {},
-                     const Bases& bases = {});
+/// its packed form has been read back, and none that is open for writing. However it is stopped, nothing is lost, and
+/// the same call goes on from there. In a bundle it packs what is new. It refuses bases.
+Report pack_in_place(const std::filesystem::path& path, const Job& job = {}, const PackOptions& options = {});
+
+struct SaveOptions {
+  std::vector<std::string> removed{};  ///< Files to delete, such as old shards, relative to the folder.
+  bool pack = false;
+  Bases bases{};  ///< As for `pack`.
+};
+
+/// Moves the files under `staged`, which a library has just written, to the same paths in `folder`, packed or as they
+/// are. It amends any manifest that lists a file which it replaces, and touches no other file, except to make one stand
+/// alone that shared tensors with a replaced one. Nothing in `folder` changes until all the new files are on its disk.
+Report save_files(const std::filesystem::path& staged, const std::filesystem::path& folder, const Job& job = {},
+                  const SaveOptions& options = {});
 
 struct UnpackOptions {
   Bases bases{};
@@ -82,22 +108,26 @@ struct UnpackOptions {
   bool salvage = false;
 };
 
-/// Restores every byte of a bundle, or of one packed file in it. `destination` is as for `pack`.
+/// Restores every byte of a bundle, or of a folder or packed file in it. `destination` is as for `pack`.
 Report unpack(const std::filesystem::path& bundle, const std::filesystem::path& destination, const Job& job = {},
               const UnpackOptions& options = {});
 
-/// The same for one file, whose bytes go to `write` in order, from any thread. Each has been checked by then, but
+/// The reverse of `pack_in_place`, with the same guarantees.
+Report unpack_in_place(const std::filesystem::path& bundle, const Job& job = {}, const Bases& bases = {});
+
+/// As `unpack`, for one file, whose bytes go to `write` in order, from any thread. Each has been checked by then, but
 /// damage further on is found only when it is reached.
 Report unpack_to_stream(const std::filesystem::path& bundle,
                         const std::function<void(std::span<const std::byte>)>& write, const Job& job = {},
                         const UnpackOptions& options = {});
 
 /// Decodes everything and checks every checksum, and a base's SHA-256; with `against`, also compares with the
-/// original, byte for byte. Returns only if all is well.
+/// original, byte for byte, and lists what packing left out of it. Returns only if all is well.
 Report verify(const std::filesystem::path& bundle, const std::optional<std::filesystem::path>& against = {},
               const Job& job = {}, const Bases& bases = {});
 
-/// Accepts the side files that were edited, added or removed in a bundle's folder. Throws if any weights were.
+/// Accepts the side files that were edited, added or removed in a bundle's folder. Throws if any weights were,
+/// unless their whole folder was deleted.
 Report update(const std::filesystem::path& bundle, const Job& job = {});
 
 struct InspectOptions {
@@ -109,10 +139,16 @@ struct InspectOptions {
 /// Describes a bundle, or what packing a model would save, as JSON text (docs/cli.md lists the keys). Writes nothing.
 std::string inspect(const std::filesystem::path& path, const Job& job = {}, const InspectOptions& options = {});
 
-/// Whether a path is a bundle's folder or a packed file, sound or not.
+/// Whether a path is a packed file, a bundle's folder, or a folder with packed files inside one; sound or not.
 bool is_bundle(const std::filesystem::path& path);
 
-/// Where the base of a delta, or of one file in it, was at packing. Empty for anything else.
+enum class PackedKind { tensors, opaque };
+
+/// What a packed file holds, told from a few bytes. Nothing for any other path, and it never throws.
+std::optional<PackedKind> packed_kind(const std::filesystem::path& path);
+
+/// Where a delta, or one file in it, looks for its base. For a base from the Hub, that is its place in the Hub's cache
+/// on this machine. Empty for anything but a delta.
 std::vector<std::filesystem::path> base_places(const std::filesystem::path& bundle);
 
 /// Text from a model, such as a tensor's name, made safe for a terminal: controls and invalid UTF-8 are escaped.
@@ -164,6 +200,9 @@ class TensorReader {
   /// The other files of their bundles that hold some of the tensors' data. They must be there for `open_bases`.
   [[nodiscard]] std::vector<std::filesystem::path> needed_files() const;
 
+  /// The `__metadata__` of its first file, as JSON text; empty if that has none.
+  [[nodiscard]] std::string metadata() const;
+
   /// Throws if no tensor has this name, or if several files have one.
   [[nodiscard]] std::size_t find(std::string_view name) const;
 
@@ -177,9 +216,6 @@ class TensorReader {
 
   /// The same for several tensors, which lie end to end in `out`. Small ones decode far sooner so than one by one.
   void read_together(std::span<const std::size_t> tensors, std::span<std::byte> out, const Queue& queue = {}) const;
-
-  /// Checks the tensors that are not blobs. For callers that read the files through another safetensors parser.
-  void verify_plain_tensors() const;
 
  private:
   struct State;

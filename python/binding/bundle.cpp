@@ -29,20 +29,32 @@ using Globs = std::vector<std::string>;
 void bind_jobs(nb::module_& module) {
   module.def(
       "pack",
-      [](const Path& source, const std::optional<Path>& destination, const Globs& only, const Bases& bases, int threads,
-         nb::handle progress) {
+      [](const Path& source, const std::optional<Path>& destination, const Globs& only, const Bases& bases,
+         const Bases& source_bases, bool share, int threads, nb::handle progress) {
         const Job job = job_of(threads, progress);
-        return to_json(destination ? pack(source, *destination, only, job, bases)
-                                   : pack_in_place(source, only, job, bases));
+        const PackOptions options = {only, bases, source_bases, share};
+        return to_json(destination ? pack(source, *destination, job, options) : pack_in_place(source, job, options));
       },
-      "source"_a, "destination"_a.none(), "only"_a, "bases"_a, "threads"_a, "progress"_a.none(), WithoutGil());
+      "source"_a, "destination"_a.none(), "only"_a, "bases"_a, "source_bases"_a, "share"_a, "threads"_a,
+      "progress"_a.none(), WithoutGil());
   module.def(
       "unpack",
-      [](const Path& bundle, const Path& destination, const Globs& only, const Bases& bases, bool salvage, int threads,
-         nb::handle progress) {
-        return to_json(unpack(bundle, destination, job_of(threads, progress), {bases, only, salvage}));
+      [](const Path& bundle, const std::optional<Path>& destination, const Globs& only, const Bases& bases,
+         bool salvage, int threads, nb::handle progress) {
+        const Job job = job_of(threads, progress);
+        if (destination) return to_json(unpack(bundle, *destination, job, {bases, only, salvage}));
+        if (salvage || !only.empty()) throw Error("in_place rules out only and salvage, which restore a part");
+        return to_json(unpack_in_place(bundle, job, bases));
       },
-      "bundle"_a, "destination"_a, "only"_a, "bases"_a, "salvage"_a, "threads"_a, "progress"_a.none(), WithoutGil());
+      "bundle"_a, "destination"_a.none(), "only"_a, "bases"_a, "salvage"_a, "threads"_a, "progress"_a.none(),
+      WithoutGil());
+  module.def(
+      "save_files",
+      [](const Path& staged, const Path& folder, const std::vector<std::string>& removed, bool pack, const Bases& bases,
+         int threads) {
+        return to_json(save_files(staged, folder, job_of(threads, Py_None), {removed, pack, bases}));
+      },
+      "staged"_a, "folder"_a, "removed"_a, "pack"_a, "bases"_a, "threads"_a, WithoutGil());
   module.def(
       "verify",
       [](const Path& bundle, const std::optional<Path>& against, const Bases& bases, int threads, nb::handle progress) {
@@ -62,6 +74,14 @@ void bind_jobs(nb::module_& module) {
       },
       "path"_a, "bases"_a, "values"_a, "threads"_a, "progress"_a.none(), WithoutGil());
   module.def("is_bundle", &is_bundle, "path"_a);
+  module.def(
+      "packed_kind",
+      [](const Path& path) -> std::optional<std::string> {
+        const std::optional<PackedKind> kind = packed_kind(path);
+        if (!kind) return std::nullopt;
+        return kind == PackedKind::tensors ? "tensors" : "opaque";
+      },
+      "path"_a);
   module.def("base_places", &base_places, "bundle"_a);
 }
 
@@ -81,6 +101,11 @@ void bind_reader(nb::module_& module) {
           "of_all", [](const std::vector<Path>& paths) { return TensorReader::of_all(paths); }, "paths"_a, WithoutGil())
       .def("open_bases", &TensorReader::open_bases, "bases"_a, WithoutGil())
       .def("needed_files", &TensorReader::needed_files)
+      .def("metadata",
+           [](const TensorReader& reader) -> nb::object {
+             const std::string text = reader.metadata();
+             return text.empty() ? nb::none() : nb::module_::import_("json").attr("loads")(text);
+           })
       .def("omissions", &TensorReader::omissions)
       .def("tensors", &TensorReader::tensors)
       .def(

@@ -152,7 +152,7 @@ def test_a_base_from_the_hub_is_found_in_another_machines_cache(family, tmp_path
 
 def test_a_shard_that_is_loaded_from_the_hub_brings_the_files_that_it_shares_with(family, tmp_path, monkeypatch):
     shutil.copy(family[0] / "model.safetensors", family[0] / "consolidated.safetensors")
-    welter.pack(family[0], tmp_path / "remote")
+    welter.pack(family[0], tmp_path / "remote", share=True)
     (snapshot := tmp_path / "hub/models--owner--model/snapshots" / ("1" * 40)).mkdir(parents=True)
 
     def download(name, file, revision, cache_dir):

@@ -10,6 +10,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from welter import _core
@@ -29,38 +30,45 @@ def pack(
     only: _Globs = None,
     *,
     base: BaseArgument = None,
+    source_base: BaseArgument = None,
+    share: bool = False,
     in_place: bool = False,
     revision: str | None = None,
     threads: int = 0,
     progress: _Progress = None,
 ) -> dict[str, Any]:
-    """Packs a model folder, one file, or a model on the Hugging Face Hub into `destination`, which must not exist.
+    """Packs a model folder, a bundle, one file, or a model on the Hub into `destination`, which must not exist.
 
     With `only`, just the tensors whose names match one of those globs are compressed. With `base`, differences from
-    that model are stored. With `in_place`, the source itself becomes the bundle.
+    that model are stored; `source_base` is the base of a source that is a delta itself. With `share`, a tensor that is
+    in several files is stored once. With `in_place`, the source itself becomes the bundle.
     """
     if in_place != (destination is None):
         raise TypeError("pack takes either a destination or in_place=True")
     folder = source if in_place else resolve(source, revision)
-    return _report(_core.pack(folder, destination, _globs(only), resolve_bases(base), threads, progress))
+    bases = resolve_bases(base), resolve_bases(source_base)
+    return _report(_core.pack(folder, destination, _globs(only), *bases, share, threads, progress))
 
 
 def unpack(
     bundle: _Path,
-    destination: _Path,
+    destination: _Path | None = None,
     *,
     only: _Globs = None,
     base: BaseArgument = None,
     salvage: bool = False,
+    in_place: bool = False,
     threads: int = 0,
     progress: _Progress = None,
 ) -> dict[str, Any]:
     """Restores every byte of what was packed into `destination`, which must not exist.
 
     With `only`, just the files and tensors that match one of those globs. With `salvage`, all that is intact; the
-    rest is listed under "losses", and in warnings.
+    rest is listed under "losses", and in warnings. With `in_place`, the bundle itself becomes the original.
     """
-    bundle = resolve(bundle)
+    if in_place != (destination is None):
+        raise TypeError("unpack takes either a destination or in_place=True")
+    bundle = Path(bundle) if in_place else resolve(bundle)
     bases = resolve_bases(base) if salvage else fetch_bases(base, [bundle])
     return _report(_core.unpack(bundle, destination, _globs(only), bases, salvage, threads, progress))
 

@@ -2,188 +2,260 @@
 
 #include <fmt/core.h>
 
-// The one-call form that replaces these would bring all of OpenSSL into the library.
-#define OPENSSL_SUPPRESS_DEPRECATED
-#include <openssl/sha.h>
-
 #include <algorithm>
-#include <nlohmann/json.hpp>
-#include <set>
 
 #include "bundle/blob.hpp"
+#include "bundle/limits.hpp"
 #include "bundle/text.hpp"
+#include "bundle/walk.hpp"
+#include "bundle/weights.hpp"
 #include "codec/dispatch.hpp"
 
 namespace welter::bundle {
 namespace {
 
-constexpr std::size_t kProbes = 16;
-constexpr std::uint64_t kSmallestProbeBytes = 1 << 15;
-
-Sha256 sha256_of(Bytes bytes) {
-  SHA256_CTX context;
-  Sha256 hash;
-  SHA256_Init(&context);
-  SHA256_Update(&context, bytes.data(), bytes.size());
-  SHA256_Final(hash.data(), &context);
-  return hash;
-}
+/// A base that is not packed has no checksums at hand. For each file of a delta, the first chunks of so many of its
+/// tensors are read, which tells a wrong base at once. Any other difference is found when the tensor is decoded.
+constexpr int kProbes = 16;
 
 std::string_view without_first_part(std::string_view name) { return name.substr(name.find('.') + 1); }
 
+bool have_same_rows(const TensorType& left, const TensorType& right) {
+  return left.dtype == right.dtype && left.shape.size() == right.shape.size() &&
+         (left.shape.empty() || std::equal(left.shape.begin() + 1, left.shape.end(), right.shape.begin() + 1));
+}
+
 }  // namespace
 
-Base::Base(fs::path path, const std::shared_ptr<BaseFinder>& finder) : path_(std::move(path)) {
-  TensorFiles opened = open_tensor_files({&path_, 1}, finder);
-  if (!opened.omissions.empty()) throw Error(opened.omissions[0]);
-  files_ = std::move(opened.files);
-  std::set<std::pair<std::string, std::string>> metadata;
-  for (const TensorFile& file : files_) {
-    for (const HeaderTensor& tensor : file.header.tensors) tensors_.push_back({&file, &tensor});
-    if (file.header.metadata.empty()) continue;
-    const auto members = nlohmann::json::parse(file.header.metadata).get<std::map<std::string, std::string>>();
-    metadata.insert(members.begin(), members.end());
+Base::Base(fs::path path) : path_(std::move(path)) {
+  if (!is_folder(path_)) {
+    add_file(path_, path_.filename());
+    return;
   }
-  if (tensors_.empty()) throw Error(shown(path_) + " has no safetensors weights, so it cannot be a base");
-  std::ranges::stable_sort(tensors_, {},
-                           [](const Tensor& tensor) -> const std::string& { return tensor.header->name; });
+  std::set<std::string> names;
+  for (const Entry& entry : list_weights(path_)) {
+    if (is_named_safetensors(entry.path)) names.insert(entry.path);
+  }
+  // A manifest knows the safetensors files that have other names. Each file checks itself, so it is not needed.
+  failure_of([&] {
+    for (const Entry& entry : read_manifest(InputFile(path_ / kManifestName)).entries) {
+      if (entry.storage == Storage::tensors) names.insert(entry.path);
+    }
+  });
+  for (const std::string& name : names) add_file(path_ / name, name);
+}
 
-  codec::ByteWriter out(outline_);
-  out.write<std::uint32_t>(tensors_.size());
-  for (Tensor& tensor : tensors_) {
-    const TensorType& type = tensor.header->type;
-    by_name_.emplace(tensor.header->name, &tensor - tensors_.data());
-    by_shortened_name_.emplace(without_first_part(tensor.header->name), &tensor - tensors_.data());
-    out.write_text(tensor.header->name);
-    out.write_text(type.dtype);
-    out.write<std::uint8_t>(type.shape.size());
-    out.append(std::as_bytes(std::span(type.shape)));
-    tensor.first_hash = std::exchange(chunk_count_, chunk_count_ + chunk_count(tensor.bytes()));
-  }
-  out.write<std::uint32_t>(metadata.size());
-  for (const auto& [key, value] : metadata) {
-    out.write_text(key);
-    out.write_text(value);
+void Base::add_file(const fs::path& path, const std::string& name) {
+  const auto failure =
+      failure_of([&] { files_.push_back(std::make_shared<TensorFile>(TensorFile::open(path, name))); });
+  if (failure) return failures_.push_back(*failure);
+  for (const HeaderTensor& tensor : files_.back()->header.tensors) {
+    by_name_.emplace(tensor.name, FoundTensor{files_.back(), &tensor});
+    by_shortened_name_.emplace(without_first_part(tensor.name), FoundTensor{files_.back(), &tensor});
   }
 }
 
-std::optional<std::uint32_t> Base::match(const HeaderTensor& tensor, const fs::path& folder) const {
+std::vector<FoundTensor> Base::like(const HeaderTensor& tensor, const fs::path& folder) const {
+  std::vector<FoundTensor> found;
   // A head on a model puts one more part before its tensors' names, so either side may have that part alone.
-  auto candidates = by_name_.equal_range(tensor.name);
-  if (candidates.first == candidates.second) candidates = by_name_.equal_range(without_first_part(tensor.name));
-  if (candidates.first == candidates.second) candidates = by_shortened_name_.equal_range(tensor.name);
-  const std::vector<std::uint64_t>& shape = tensor.type.shape;
-  std::optional<std::uint32_t> found;
-  for (auto [next, end] = candidates; next != end; ++next) {
-    const Tensor& own = tensors_[next->second];
-    const TensorType& type = own.header->type;
-    if (type.dtype != tensor.type.dtype || type.shape.size() != shape.size() ||
-        (!shape.empty() && !std::equal(shape.begin() + 1, shape.end(), type.shape.begin() + 1))) {
-      continue;
+  for (auto [next, end] : {by_name_.equal_range(tensor.name), by_name_.equal_range(without_first_part(tensor.name)),
+                           by_shortened_name_.equal_range(tensor.name)}) {
+    for (; next != end; ++next) {
+      const FoundTensor& own = next->second;
+      if (have_same_rows(own.header->type, tensor.type) &&
+          std::ranges::count(found, own.header, &FoundTensor::header) == 0)
+        found.push_back(own);
     }
-    if (!found || fs::path(own.file->path).parent_path() == folder) found = next->second;
   }
+  std::ranges::stable_sort(found, {}, [&](const FoundTensor& own) {
+    return std::tuple(own.header->name != tensor.name, fs::path(own.file->path).parent_path() != folder,
+                      std::ranges::count(own.file->path, '/'));
+  });
   return found;
 }
 
-std::vector<Piece> Base::whole_chunks(const Tensor& tensor, std::uint64_t first_chunk, std::uint64_t end_chunk) const {
-  const auto start_of = [&](std::uint64_t chunk) { return std::min(chunk * codec::kChunkBytes, tensor.bytes()); };
-  std::vector<Piece> pieces = naming_damage(tensor.file->file.name(), [&] {
-    return tensor.file->chunks(*tensor.header, start_of(first_chunk), start_of(end_chunk));
-  });
-  for (Piece& piece : pieces) piece.owner = Piece::Owner::base;
-  return pieces;
-}
+// NOLINTBEGIN(misc-no-recursion): no deeper than kMaxChainRead.
 
-std::vector<Piece> Base::chunks(const BaseTensor& tensor, std::uint64_t first_chunk, std::uint64_t end_chunk) const {
-  codec::expect(tensor.number < tensors_.size(), "it refers to a tensor that its base lacks");
-  std::vector<Piece> pieces = whole_chunks(tensors_[tensor.number], first_chunk, end_chunk);
-  for (std::size_t index = 0; index < pieces.size(); ++index) {
-    Piece& piece = pieces[index];
-    const std::uint64_t checksum = tensor.checksums[first_chunk + index];
-    if (!piece.checksums) piece.checksums = {checksum, checksum};
-    if (piece.checksums->original == checksum) continue;
-    throw Error(fmt::format("{} is not of the base that was packed against: its {} has other values",
-                            piece.source->name(), in_quotes(tensors_[tensor.number].header->name)));
-  }
-  return pieces;
-}
+/// The search for the base tensor of one segment.
+class BaseFinder::Search {
+ public:
+  Search(BaseFinder& finder, const TensorFile& file, const Segment& segment)
+      : finder_(finder), file_(file), segment_(segment), expected_(segment.base_tensor.value().checksums) {}
 
-Bytes Base::read_and_hash(std::uint32_t tensor, std::uint64_t chunk, MutableBytes room) {
-  const Tensor& own = tensors_[tensor];
-  const std::uint64_t chunks = chunk_count(own.bytes());
-  if (chunk >= chunks) return {};
-  std::unique_lock lock(mutex_);
-  hashes_.resize(chunk_count_);
-  // Listing one chunk takes as long as listing all, so they are kept until the last is read.
-  listed_.resize(tensors_.size());
-  if (listed_[tensor].empty()) listed_[tensor] = whole_chunks(own, 0, chunks);
-  const Piece piece = listed_[tensor][chunk];
-  if (chunk + 1 == chunks) listed_[tensor] = std::vector<Piece>();
-  const bool is_hashed = hashes_[own.first_hash + chunk].has_value();
-  lock.unlock();
-
-  const Bytes bytes = read_piece(piece, room.first(piece.original_bytes));
-  if (is_hashed) return bytes;
-  const Sha256 hash = sha256_of(bytes);
-  lock.lock();
-  hashes_[own.first_hash + chunk] = hash;
-  return bytes;
-}
-
-Sha256 Base::sha256(Work& work) {
-  hashes_.resize(chunk_count_);
-  std::vector<std::pair<std::uint32_t, std::uint64_t>> unread;
-  for (std::uint32_t tensor = 0; tensor < tensors_.size(); ++tensor) {
-    for (std::uint64_t chunk = 0; chunk < chunk_count(tensors_[tensor].bytes()); ++chunk) {
-      if (!hashes_[tensors_[tensor].first_hash + chunk]) unread.emplace_back(tensor, chunk);
+  FoundTensor run() && {
+    for (const fs::path& path : finder_.given_) add_base(finder_.open(path));
+    for (const BasePlace& place : file_.base_places) {
+      if (!is_present(place.path)) {
+        note(printable(place.name()) + (place.hub_name.empty() ? " is not there" : " is not in the Hub's cache"));
+      } else if (const auto failure = failure_of([&] { add_base(finder_.open(place.path)); })) {
+        note(*failure);
+      }
     }
+    if (auto found = choose(candidates_by_name())) return *found;
+    // A shared tensor may have had another name in the file that holds it.
+    if (auto found = segment_.kind == Segment::Kind::shared ? choose(all_tensors()) : std::nullopt) return *found;
+    throw Error(failure_of_base_ ? *failure_of_base_ : message());
   }
-  work.for_each(unread.size(), [&](std::size_t index) {
-    thread_local std::vector<std::byte> scratch;
-    read_and_hash(unread[index].first, unread[index].second, codec::scratch_of(scratch, codec::kChunkBytes));
-    work.advance(0);
-  });
-  // The hashes are of a base that stayed as it was while they were taken.
-  for (const TensorFile& file : files_) file.file.require_unchanged();
-  std::vector<std::byte> all = outline_;
-  codec::ByteWriter out(all);
-  for (const std::optional<Sha256>& hash : hashes_) out.append(std::as_bytes(std::span(hash.value())));
-  return sha256_of(all);
+
+ private:
+  struct Candidate {
+    FoundTensor tensor;
+    const Base* base;
+  };
+
+  void add_base(const Base& base) {
+    if (std::ranges::count(bases_, &base) == 0) bases_.push_back(&base);
+  }
+  void note(const std::string& finding) {
+    if (findings_.find(finding) == std::string::npos) findings_ += finding + "; ";
+  }
+
+  [[nodiscard]] std::vector<Candidate> candidates_by_name() const {
+    std::vector<Candidate> candidates;
+    for (const Base* base : bases_) {
+      std::vector<FoundTensor> found;
+      for (const HeaderTensor* tensor : file_.tensors_of(segment_)) {
+        std::ranges::move(base->like(*tensor, fs::path(file_.index.value().path).parent_path()),
+                          std::back_inserter(found));
+      }
+      // A delta may lie in its base's folder, beside others. Their copy of a tensor is the last resort.
+      std::ranges::stable_sort(found, {}, [](const FoundTensor& tensor) { return tensor.chain_segment() != nullptr; });
+      for (FoundTensor& tensor : found) {
+        if (!tensor.is_blob() || has_values(tensor, expected_.size())) candidates.push_back({std::move(tensor), base});
+      }
+    }
+    return candidates;
+  }
+
+  [[nodiscard]] std::vector<Candidate> all_tensors() const {
+    std::vector<Candidate> candidates;
+    for (const Base* base : bases_) {
+      for (const auto& file : base->files()) {
+        for (const HeaderTensor& tensor : file->header.tensors) {
+          if (has_values({file, &tensor}, 1)) candidates.push_back({{file, &tensor}, base});
+        }
+      }
+    }
+    return candidates;
+  }
+
+  /// Whether a tensor's first `chunks` have the checksums that the delta has for them. A damaged one has not.
+  [[nodiscard]] bool has_values(const FoundTensor& tensor, std::size_t chunks) const {
+    // The delta has zeros for the chunks past the end of its base tensor.
+    chunks = std::min<std::size_t>(chunks, std::ranges::find(expected_, 0) - expected_.begin());
+    if (chunks == 0) return true;
+    if (chunk_count(tensor.bytes()) < chunks) return false;
+    bool is_same = false;
+    failure_of([&] {
+      std::map<const HeaderTensor*, std::uint64_t>& known = finder_.first_checksums_;
+      if (!known.contains(tensor.header)) known.emplace(tensor.header, tensor.checksums(1)[0]);
+      is_same = known[tensor.header] == expected_[0] &&
+                (chunks == 1 || std::ranges::equal(tensor.checksums(chunks), std::span(expected_).first(chunks)));
+    });
+    return is_same;
+  }
+
+  std::optional<FoundTensor> choose(const std::vector<Candidate>& candidates) {
+    for (const Candidate& candidate : candidates) {
+      const FoundTensor& tensor = candidate.tensor;
+      if (std::ranges::count(finder_.chain_, tensor.chain_segment()) > 0) continue;
+      // Comparing a tensor that is not packed means reading it, which is worth it only to tell it from another.
+      const bool is_last = &candidate == &candidates.back() && segment_.kind != Segment::Kind::shared;
+      if (!has_values(tensor, !is_last ? expected_.size() : finder_.probes_left_-- > 0 ? 1 : 0)) continue;
+      if (const auto failure = failure_of([&] { finder_.open_for(tensor); })) {
+        if (!failure_of_base_) failure_of_base_ = failure;
+        continue;
+      }
+      finder_.used_.insert(candidate.base);
+      return tensor;
+    }
+    return std::nullopt;
+  }
+
+  std::string message() {
+    const std::vector<const HeaderTensor*> tensors = file_.tensors_of(segment_);
+    for (const Base* base : bases_) {
+      note(fmt::format("{} is not the base, or has changed: it lacks the values of {}", shown(base->path()),
+                       tensors.empty() ? "a tensor" : in_quotes(tensors[0]->name)));
+      if (!base->failures().empty()) note(base->failures()[0]);
+    }
+    const std::vector<BasePlace>& places = file_.base_places;
+    const bool is_on_hub = !places.empty() && !places.back().hub_name.empty();
+    return fmt::format(
+        "{} is a delta, and needs the base that it was packed against: {}name it with --base{}, or base= "
+        "in Python",
+        file_.file.name(), findings_, is_on_hub ? ' ' + printable(places.back().hub_name) : "");
+  }
+
+  BaseFinder& finder_;
+  const TensorFile& file_;
+  const Segment& segment_;
+  const std::vector<std::uint64_t>& expected_;
+  std::vector<const Base*> bases_;
+  std::string findings_;
+  std::optional<std::string> failure_of_base_;  ///< Why a tensor with the right values cannot be decoded itself.
+};
+
+const Base& BaseFinder::open(const fs::path& path) {
+  const Base*& known = by_path_[path];
+  if (known == nullptr) {
+    const fs::path real = is_folder(path) ? resolved(path) : folder_of(path) / path.filename();
+    known = &bases_.try_emplace(real, path).first->second;
+  }
+  return *known;
 }
 
-std::uint64_t Base::first_checksum(std::uint32_t tensor) const {
-  const Tensor& own = tensors_[tensor];
-  if (const auto known = naming_damage(own.file->file.name(), [&] { return own.file->first_checksum(*own.header); })) {
-    return *known;
-  }
-  return codec::checksum(read_piece(whole_chunks(own, 0, 1)[0]));
+const Base& BaseFinder::first() {
+  const Base& base = open(given_.at(0));
+  const auto has_tensors = [](const auto& file) { return !file->header.tensors.empty(); };
+  if (std::ranges::any_of(base.files(), has_tensors)) return base;
+  throw Error(base.failures().empty() ? shown(base.path()) + " has no safetensors weights, so it cannot be a base"
+                                      : base.failures()[0]);
 }
 
-BaseName Base::name_from(const fs::path& home) const {
-  BaseName name = {std::nullopt, codec::checksum(outline_), {}, {}};
-  // By a scramble of their names, since a stride could meet the same tensor of every layer. Small ones come last.
-  std::set<std::tuple<bool, std::uint64_t, std::uint32_t>> ranking;
-  for (std::uint32_t number = 0; number < tensors_.size(); ++number) {
-    const Tensor& tensor = tensors_[number];
-    if (tensor.bytes() == 0) continue;
-    ranking.emplace(tensor.bytes() < kSmallestProbeBytes, codec::checksum(codec::bytes_of(tensor.header->name)),
-                    number);
-    if (ranking.size() > kProbes) ranking.erase(std::prev(ranking.end()));
-  }
-  for (const auto& [is_small, scramble, number] : ranking) name.probes.push_back({number, first_checksum(number)});
-
-  const fs::path absolute = fs::is_directory(path_) ? fs::canonical(path_) : folder_of(path_) / path_.filename();
-  name.places = {absolute.lexically_relative(home), absolute};
-  return name;
+void BaseFinder::open_for(TensorFile& file, const Segment& segment) {
+  file.open_neighbour(segment);
+  if (!segment.base_tensor || file.surroundings.base_tensors.contains(segment.stored_offset)) return;
+  if (first_delta_.empty()) first_delta_ = file.file.name();
+  if (chain_.size() == kMaxChainRead)
+    throw Error(fmt::format("{} is past the limit of {} deltas in a chain", file.file.name(), kMaxChainRead));
+  chain_.push_back(&segment);
+  const auto failure = failure_of(
+      [&] { file.surroundings.base_tensors.emplace(segment.stored_offset, Search(*this, file, segment).run()); });
+  chain_.pop_back();
+  if (failure) throw Error(*failure);
 }
 
-bool Base::seems_to_be(const BaseName& name) const {
-  return codec::checksum(outline_) == name.outline_checksum &&
-         std::ranges::all_of(name.probes, [&](const BaseName::Probe& probe) {
-           return probe.tensor < tensors_.size() && tensors_[probe.tensor].bytes() > 0 &&
-                  first_checksum(probe.tensor) == probe.checksum;
-         });
+void BaseFinder::open_for(const FoundTensor& tensor) {
+  if (!tensor.is_blob()) return;
+  const Segment& segment = tensor.file->data_segment(*tensor.header);
+  const std::pair key(tensor.file, &segment);
+  if (!failures_.contains(key)) {
+    const auto failure = failure_of([&] { open_for(*tensor.file, segment); });
+    if (!failure) return;
+    failures_.emplace(key, *failure);
+  }
+  throw Error(failures_[key]);
+}
+
+// NOLINTEND(misc-no-recursion)
+
+void BaseFinder::open_for(TensorFile& file) {
+  if (!file.index) return;
+  probes_left_ = kProbes;
+  std::optional<std::string> first_failure;
+  for (const Segment& segment : file.index->segments) {
+    const auto failure = failure_of([&] { open_for(file, segment); });
+    if (!first_failure) first_failure = failure;
+  }
+  if (first_failure) throw Error(*first_failure);
+}
+
+void BaseFinder::require_all_used() const {
+  for (const fs::path& path : given_) {
+    if (!first_delta_.empty() && !used_.contains(by_path_.at(path)))
+      throw Error(fmt::format("{} is not the base that {} was packed against", shown(path), first_delta_));
+  }
 }
 
 }  // namespace welter::bundle

@@ -1,62 +1,72 @@
-// The model that a delta's differences are from. It is its tensors and their metadata, however they are sharded and
-// whether or not they are packed.
+// The model that a delta's differences are from. A delta needs only the tensors that it uses, and finds each by its
+// name and its checksums, however the base is sharded or packed by then.
 #pragma once
+
+#include <map>
+#include <set>
 
 #include "bundle/tensor_file.hpp"
 
 namespace welter::bundle {
 
+/// The tensors of one safetensors file, or of all under a folder.
 class Base {
  public:
-  /// Reads headers alone. Throws unless `path` has safetensors weights, with none missing.
-  Base(fs::path path, const std::shared_ptr<BaseFinder>& finder);
-  Base(const Base&) = delete;
-  Base& operator=(const Base&) = delete;
+  /// Reads headers alone, and passes over files that it cannot read.
+  explicit Base(fs::path path);
 
   [[nodiscard]] const fs::path& path() const { return path_; }
-  [[nodiscard]] const std::vector<TensorFile>& files() const { return files_; }
+  [[nodiscard]] const std::vector<std::shared_ptr<TensorFile>>& files() const { return files_; }
+  /// Why files were passed over, as sentences.
+  [[nodiscard]] const std::vector<std::string>& failures() const { return failures_; }
 
-  /// The number of a tensor with this one's name, dtype and rows, though perhaps not as many. Of several, it prefers
-  /// one in `folder`.
-  [[nodiscard]] std::optional<std::uint32_t> match(const HeaderTensor& tensor, const fs::path& folder) const;
-
-  /// A tensor's chunks, up to its end, as pieces that are checked against the checksums that a delta has for them.
-  [[nodiscard]] std::vector<Piece> chunks(const BaseTensor& tensor, std::uint64_t first_chunk,
-                                          std::uint64_t end_chunk) const;
-
-  /// Reads a chunk into the start of `room`, and keeps its hash for `sha256`. Empty past the tensor's end.
-  Bytes read_and_hash(std::uint32_t tensor, std::uint64_t chunk, MutableBytes room);
-  /// Reads every chunk that has not been hashed yet.
-  Sha256 sha256(Work& work);
-
-  /// All of its name but the hash, for a bundle in the folder `home`.
-  [[nodiscard]] BaseName name_from(const fs::path& home) const;
-  /// A quick look, which reads a few chunks.
-  [[nodiscard]] bool seems_to_be(const BaseName& name) const;
+  /// The tensors with this one's name, dtype and rows, though perhaps not as many rows. The likeliest comes first: one
+  /// with the very name, in the same `folder` of its model, and then the one nearest to the top.
+  [[nodiscard]] std::vector<FoundTensor> like(const HeaderTensor& tensor, const fs::path& folder) const;
 
  private:
-  struct Tensor {
-    const TensorFile* file;
-    const HeaderTensor* header;
-    std::uint64_t first_hash = 0;
-
-    [[nodiscard]] std::uint64_t bytes() const { return header->end - header->begin; }
-  };
-
-  [[nodiscard]] std::vector<Piece> whole_chunks(const Tensor& tensor, std::uint64_t first_chunk,
-                                                std::uint64_t end_chunk) const;
-  [[nodiscard]] std::uint64_t first_checksum(std::uint32_t tensor) const;
+  void add_file(const fs::path& path, const std::string& name);
 
   fs::path path_;
-  std::vector<TensorFile> files_;
-  std::vector<Tensor> tensors_;  ///< In the order that numbers them.
-  std::multimap<std::string_view, std::uint32_t> by_name_, by_shortened_name_;
-  std::vector<std::byte> outline_;  ///< Their names and types, and the metadata.
-  std::uint64_t chunk_count_ = 0;
+  std::vector<std::shared_ptr<TensorFile>> files_;
+  std::vector<std::string> failures_;
+  std::multimap<std::string_view, FoundTensor> by_name_, by_shortened_name_;
+};
 
-  std::mutex mutex_;
-  std::vector<std::optional<Sha256>> hashes_;  ///< Of each chunk.
-  std::vector<std::vector<Piece>> listed_;     ///< The chunks of the tensors that are being hashed.
+/// Finds what the files of one call need besides themselves, and opens each base once.
+class BaseFinder {
+ public:
+  explicit BaseFinder(Bases given) : given_(std::move(given)) {}
+
+  /// The first that was given, for a new delta. Throws if it has no tensors.
+  const Base& first();
+
+  /// Opens the files that `file` shares tensors with, and finds the base's tensors that it uses, through any chain of
+  /// deltas. It finds all that it can before it throws for the first that it cannot.
+  void open_for(TensorFile& file);
+  /// The same for one tensor.
+  void open_for(const FoundTensor& tensor);
+
+  /// Throws if a base was needed, and one that was given supplied no tensor.
+  void require_all_used() const;
+
+ private:
+  class Search;
+
+  const Base& open(const fs::path& path);
+  void open_for(TensorFile& file, const Segment& segment);
+
+  Bases given_;
+  std::map<fs::path, Base> bases_;           ///< By their real paths.
+  std::map<fs::path, const Base*> by_path_;  ///< By each path under which they were looked for.
+  std::set<const Base*> used_;
+  std::string first_delta_;
+
+  std::vector<const Segment*> chain_;  ///< Those whose base tensor is being looked for.
+  /// Why a tensor cannot be decoded, so that none is tried twice. The key keeps its file alive.
+  std::map<std::pair<std::shared_ptr<TensorFile>, const Segment*>, std::string> failures_;
+  std::map<const HeaderTensor*, std::uint64_t> first_checksums_;
+  int probes_left_ = 0;
 };
 
 }  // namespace welter::bundle

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "codec/bytes.hpp"
@@ -11,25 +12,24 @@ namespace welter::bundle {
 
 using Sha256 = std::array<unsigned char, 32>;
 
+Sha256 sha256_of(codec::Bytes bytes);
+inline Sha256 sha256_of(std::span<const Sha256> hashes) { return sha256_of(std::as_bytes(hashes)); }
+std::string hexadecimal(const Sha256& hash);
+
+/// A place that starts with this is a revision on the Hub, as `HubSnapshot::name`.
+inline constexpr std::string_view kHubScheme = "hf://";
+
 struct BaseName {
-  /// The checksum of the first chunk of one of the base's tensors.
-  struct Probe {
-    std::uint32_t tensor = 0;
-    std::uint64_t checksum = 0;
-  };
-
-  /// Of every tensor. It is known only when all files are packed, so in a folder the manifest alone has it.
+  /// Of the chunks of the base that the file uses. In version 2 it is of the whole base, and a folder's manifest alone
+  /// has it.
   std::optional<Sha256> sha256;
-  // These two tell a wrong base at once, without reading all of it.
-  std::uint64_t outline_checksum = 0;
-  std::vector<Probe> probes;
-  std::vector<std::string> places;  ///< Where it was. A relative path starts from the folder that holds the bundle.
-
-  /// Of `sha256`, or empty.
-  [[nodiscard]] std::string hexadecimal() const;
+  /// Where the base was. A relative path starts from the folder of the packed file, or in version 2 from the folder
+  /// that holds its bundle.
+  std::vector<std::string> places;
 };
 
+/// As version 3 has it.
 void write_base_name(const std::optional<BaseName>& name, codec::ByteWriter& out);
-std::optional<BaseName> read_base_name(codec::ByteReader& in);
+std::optional<BaseName> read_base_name(codec::ByteReader& in, std::uint32_t version);
 
 }  // namespace welter::bundle

@@ -6,7 +6,6 @@
 #include <array>
 
 #include "base/host_device.hpp"
-#include "bundle/base.hpp"
 #include "bundle/dtype.hpp"
 #include "codec/dispatch.hpp"
 
@@ -35,11 +34,11 @@ codec::Contents contents_of(const Part& part, const TensorType& type, std::uint6
 /// The base's chunk, cut or filled with zeros to `bytes`; or nothing. It lasts until this thread's next call.
 Bytes read_base(Part& part, std::uint64_t chunk, std::size_t bytes) {
   thread_local std::vector<std::byte> scratch;
-  if (!part.base_tensor) return {};
+  if (!part.base_tensor || chunk >= part.base_chunks.size()) return {};
   const MutableBytes room = codec::scratch_of(scratch, codec::kChunkBytes);
-  const Bytes base = part.base->read_and_hash(part.base_tensor->number, chunk, room);
-  if (base.empty()) return {};
+  const Bytes base = read_piece(part.base_chunks[chunk], room.first(part.base_chunks[chunk].original_bytes));
   part.base_tensor->checksums[chunk] = codec::checksum(base);
+  part.base_hashes[chunk] = sha256_of(base);
   std::ranges::fill(room.first(bytes).subspan(std::min(base.size(), bytes)), std::byte{0});
   return room.first(bytes);
 }
@@ -67,7 +66,8 @@ class Writer {
     std::vector<Task> tasks;
     for (Part& part : parts) {
       if (part.blob && holds_data(part.blob->info)) part.blob->chunks.resize(chunk_count(part.original_bytes));
-      if (part.base_tensor) part.base_tensor->checksums.resize(chunk_count(part.original_bytes));
+      if (!part.base_chunks.empty()) part.base_tensor = {std::vector<std::uint64_t>(chunk_count(part.original_bytes))};
+      part.base_hashes.resize(part.base_chunks.size());
       const std::uint64_t chunks = part.blob ? std::max<std::uint64_t>(part.blob->chunks.size(), 1) : 1;
       for (std::uint64_t chunk = 0; chunk < chunks; ++chunk) tasks.push_back({&part, chunk});
     }
@@ -80,8 +80,9 @@ class Writer {
       }
     });
     for (Part& part : parts) {
-      if (!part.blob || std::ranges::none_of(part.blob->chunks, codec::needs_base, &ChunkEntry::codec))
-        part.base_tensor.reset();
+      if (part.blob && std::ranges::any_of(part.blob->chunks, codec::needs_base, &ChunkEntry::codec)) continue;
+      part.base_tensor.reset();
+      part.base_hashes.clear();
     }
     return end_;
   }

@@ -6,8 +6,6 @@
 
 namespace welter::bundle {
 
-class Base;
-
 /// A blob must save this much to pay for its entries in the index.
 inline constexpr std::uint64_t kLeastSaving = 64;
 
@@ -18,12 +16,12 @@ struct Part {
   std::optional<BlobHeader> blob{};  ///< None to leave room for the bytes as they are.
   /// Whether `blob` may be dropped if it is a single chunk that does not shrink.
   bool may_stay_plain = false;
-  bool is_of_unknown_type = false;  ///< Its blob says U8, but it may hold floats.
-  Base* base = nullptr;
-  /// The tensor of `base` to try differences from. Afterwards it is set only if they were used, with its checksums.
-  std::optional<BaseTensor> base_tensor{};
+  bool is_of_unknown_type = false;   ///< Its blob says U8, but it may hold floats.
+  std::vector<Piece> base_chunks{};  ///< Of the tensor to try differences from, as far as it reaches.
 
-  // What `write_blobs` fills in.
+  // What `write_blobs` fills in. The first two are set only if differences were used.
+  std::optional<BaseTensor> base_tensor{};
+  std::vector<Sha256> base_hashes{};  ///< Of each of `base_chunks`.
   std::uint64_t stored_offset = 0;
   std::uint64_t stored_bytes = 0;
   std::uint64_t header_checksum = 0;

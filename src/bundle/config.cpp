@@ -4,12 +4,18 @@
 
 #include <utility>
 
+#include "bundle/limits.hpp"
 #include "codec/bytes.hpp"
 
 namespace welter::bundle {
 namespace {
 
 constexpr std::string_view kKey = R"("quantization_config")";
+constexpr std::string_view kMethod = R"("welter")";
+/// Without Welter, diffusers stops at a method that it does not know, before it opens the weights, and prints its name.
+constexpr std::string_view kMethodForDiffusers =
+    R"("welter: this model is packed. Import welter.torch first, start the program with `welter run`, or restore )"
+    R"(the model with `welter unpack`")";
 constexpr std::string_view kSpace = " \t\r\n";
 constexpr std::size_t kNowhere = std::string_view::npos;
 
@@ -65,7 +71,7 @@ std::optional<Outline> outline_of(std::string_view text, std::string_view key) {
 
 }  // namespace
 
-std::optional<EditedConfig> mark_config(std::string_view original, std::uint32_t format_version) {
+std::optional<EditedConfig> mark_config(std::string_view original) {
   const std::optional<Outline> outline = outline_of(original, kKey);
   if (!outline) return std::nullopt;
   EditedConfig edited = {std::string(original), {}};
@@ -73,7 +79,10 @@ std::optional<EditedConfig> mark_config(std::string_view original, std::uint32_t
     edited.text.insert(offset, text);
     edited.insertions.push_back({static_cast<std::uint32_t>(offset), static_cast<std::uint32_t>(text.size())});
   };
-  const std::string opening = fmt::format(R"( {{"quant_method": "welter", "format_version": {})", format_version);
+  const bool is_for_diffusers = outline_of(original, R"("_diffusers_version")").value_or(Outline{}).has_key() ||
+                                outline_of(original, R"("_class_name")").value_or(Outline{}).has_key();
+  const std::string opening = fmt::format(R"( {{"quant_method": {}, "format_version": {})",
+                                          is_for_diffusers ? kMethodForDiffusers : kMethod, kFormatVersion);
   if (!outline->has_key()) {
     const bool is_empty = original[outline->members_end - 1] == '{';
     insert(outline->members_end, fmt::format("{}\n  {}:{}}}", is_empty ? "" : ",", kKey, opening));
@@ -90,10 +99,9 @@ std::vector<Insertion> find_mark(std::string_view text) {
   const std::string_view value = text.substr(outer->value_begin, outer->value_end - outer->value_begin);
   const auto member = [&](std::string_view key) { return outline_of(value, key).value_or(Outline{}); };
   const Outline method = member(R"("quant_method")");
-  if (!method.has_key() || !value.substr(0, method.value_end).ends_with(R"("welter")") ||
-      !member(R"("format_version")").has_key()) {
-    return {};
-  }
+  if (!method.has_key() || !member(R"("format_version")").has_key()) return {};
+  const std::string_view up_to_method = value.substr(0, method.value_end);
+  if (!up_to_method.ends_with(kMethod) && !up_to_method.ends_with(kMethodForDiffusers)) return {};
   const auto from = [](std::size_t begin, std::size_t end) {
     return Insertion{static_cast<std::uint32_t>(begin), static_cast<std::uint32_t>(end - begin)};
   };

@@ -22,7 +22,7 @@ struct EditedConfig {
 
 /// Adds Welter's `quantization_config`, around any that is there. Nothing if the text is not a JSON object.
 /// It only inserts, so every original byte stays: the layout, and the NaN and Infinity that Python writes.
-std::optional<EditedConfig> mark_config(std::string_view original, std::uint32_t format_version);
+std::optional<EditedConfig> mark_config(std::string_view original);
 
 /// The insertions that make up that mark in a text, however it has been laid out since. None if it has no mark.
 std::vector<Insertion> find_mark(std::string_view text);

@@ -10,7 +10,8 @@ namespace welter::bundle {
 Excerpt::Excerpt(TensorFile file) : file_(std::make_shared<TensorFile>(std::move(file))) {
   for (const HeaderTensor& tensor : file_->header.tensors) {
     tensors_.push_back({tensor.name, tensor.type,
-                        [&opened = *file_, &tensor] { return opened.pieces(tensor, 0, tensor.end - tensor.begin); }});
+                        [&opened = *file_, &tensor] { return opened.pieces(tensor, 0, tensor.end - tensor.begin); },
+                        &tensor});
   }
 }
 
@@ -42,6 +43,10 @@ Excerpt Excerpt::of_blobs(InputFile file, std::vector<std::string>& lost_names) 
 
 void Excerpt::keep_only(const std::vector<std::string>& globs) {
   std::erase_if(tensors_, [&](const Tensor& tensor) { return !is_chosen(tensor.name, globs); });
+}
+
+void Excerpt::open_needs(BaseFinder& finder) {
+  for (const Tensor& tensor : tensors_) finder.open_for(FoundTensor{file_, tensor.header});
 }
 
 void Excerpt::keep_intact(Work& work, std::vector<std::string>& lost_names) {

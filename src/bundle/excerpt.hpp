@@ -1,7 +1,7 @@
 // A safetensors file with some of the tensors of a packed one.
 #pragma once
 
-#include "bundle/tensor_file.hpp"
+#include "bundle/base.hpp"
 
 namespace welter::bundle {
 
@@ -15,6 +15,8 @@ class Excerpt {
 
   /// Drops the tensors whose names match none of the globs.
   void keep_only(const std::vector<std::string>& globs);
+  /// Opens what the remaining tensors need, and nothing that only the others do.
+  void open_needs(BaseFinder& finder);
   /// Decodes every tensor, drops those that fail, and adds their names to `lost_names`.
   void keep_intact(Work& work, std::vector<std::string>& lost_names);
 
@@ -27,12 +29,13 @@ class Excerpt {
     std::string name;
     TensorType type;
     std::function<std::vector<Piece>()> pieces;
+    const HeaderTensor* header = nullptr;
   };
 
   [[nodiscard]] std::vector<std::byte> preamble() const;
   void decode(const Tensor& tensor, const Sink& sink, Work& work) const;
 
-  std::shared_ptr<const TensorFile> file_;
+  std::shared_ptr<TensorFile> file_;
   std::vector<Tensor> tensors_;
 };
 

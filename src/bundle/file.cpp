@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <system_error>
 
 #include "bundle/text.hpp"
@@ -20,7 +21,9 @@ struct stat status_of(const Descriptor& descriptor, const fs::path& path) {
   return status;
 }
 
-[[noreturn]] void throw_changed(const fs::path& path) { throw Error(shown(path) + " changed while it was being read"); }
+[[noreturn]] void throw_changed(const fs::path& path) {
+  throw Changed(shown(path) + " changed while it was being read");
+}
 
 void require_same(const Descriptor& descriptor, const fs::path& path, std::uint64_t size,
                   std::pair<std::int64_t, std::int64_t> modified) {
@@ -45,13 +48,6 @@ class KeptDescriptor : public Descriptor {
 
 // Without O_NONBLOCK, opening a named pipe would wait for a writer.
 Descriptor open_to_read(const fs::path& path) { return {path, O_RDONLY | O_NONBLOCK, "open"}; }
-
-fs::path resolved(const fs::path& path) {
-  std::error_code failure;
-  fs::path result = fs::weakly_canonical(fs::absolute(path), failure);
-  if (failure) throw_system_error("resolve", path, failure.value());
-  return result.has_filename() ? result : result.parent_path();
-}
 
 }  // namespace
 
@@ -85,6 +81,12 @@ Bytes Source::view(std::uint64_t offset, std::uint64_t count, std::vector<std::b
   return bytes;
 }
 
+std::string Source::read_all() const {
+  std::string text(size(), '\0');
+  read(0, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
 void MemorySource::read(std::uint64_t offset, MutableBytes out) const {
   expect_inside(offset, out.size());
   std::ranges::copy(bytes_.subspan(offset, out.size()), out.begin());
@@ -99,6 +101,7 @@ InputFile::InputFile(fs::path path) : path_(std::move(path)) {
   Descriptor opened = open_to_read(path_);
   const struct stat status = status_of(opened, path_);
   if (!S_ISREG(status.st_mode)) throw Error(shown(path_) + " is not a regular file");
+  id_ = {status.st_dev, status.st_ino};
   size_ = status.st_size;
   modified_ = {status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
   if (KeptDescriptor::count < kMostKeptFiles) {
@@ -132,18 +135,28 @@ void InputFile::read(std::uint64_t offset, MutableBytes out) const {
 
 void InputFile::require_unchanged() const { require_same(*descriptor(), path_, size_, modified_); }
 
+void InputFile::require_in_place() const {
+  struct stat status = {};
+  if (stat(path_.c_str(), &status) != 0 || FileId(status.st_dev, status.st_ino) != id_) throw_changed(path_);
+  require_unchanged();
+}
+
 bool gives_same_bytes(const Fill& fill, const Source& source) {
   // It goes on after a difference: damage outranks that, and a copied file's checksum is known only at its end.
   std::atomic<bool> differs = false;
   fill([&](std::uint64_t offset, Bytes bytes) {
+    // Both sides may be decoded, and then into the same buffer of this thread.
+    thread_local std::string given;
     thread_local std::vector<std::byte> scratch;
-    if (codec::text_of(source.view(offset, bytes.size(), scratch)) != codec::text_of(bytes)) differs = true;
+    given = codec::text_of(bytes);
+    if (codec::text_of(source.view(offset, bytes.size(), scratch)) != given) differs = true;
   });
   return !differs;
 }
 
-void create_file(const fs::path& path, const fs::path& final_path, bool is_executable, const Fill& fill) {
-  const Descriptor file(path, O_WRONLY | O_CREAT | O_EXCL, "create", is_executable ? 0777 : 0666);
+void create_file(const fs::path& path, const fs::path& final_path, const Permissions& permissions, const Fill& fill) {
+  const Descriptor file(path, O_WRONLY | O_CREAT | O_EXCL, "create", permissions.creation_mode());
+  permissions.apply(file.get());
   fill([&](std::uint64_t offset, Bytes bytes) {
     while (!bytes.empty()) {
       const ssize_t done = pwrite(file.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
@@ -153,7 +166,19 @@ void create_file(const fs::path& path, const fs::path& final_path, bool is_execu
       offset += done;
     }
   });
+  sync_file(file, final_path);
+}
+
+void sync_file(const Descriptor& file, const fs::path& final_path) {
   if (fsync(file.get()) != 0) throw_system_error("write", final_path);
+}
+
+bool create_link(const fs::path& path, const fs::path& target, bool is_symbolic) {
+  return (is_symbolic ? symlink(target.c_str(), path.c_str()) : link(target.c_str(), path.c_str())) == 0;
+}
+
+void remove_file(const fs::path& path) {
+  if (unlink(path.c_str()) != 0 && errno != ENOENT) throw_system_error("remove", path);
 }
 
 void sync_folder(const fs::path& folder) {
@@ -173,6 +198,44 @@ void refuse_url(const fs::path& path) {
   // Python's Path drops the second slash.
   if (text.compare(end, 3, "://") != 0 && is_present(text.substr(0, end + 1))) return;
   throw Error(shown(path) + " is a URL, and Welter takes only paths: mount it, copy it, or use a pipe (-)");
+}
+
+bool is_folder(const fs::path& path) {
+  refuse_url(path);
+  struct stat status = {};
+  if (stat(path.c_str(), &status) == 0) return S_ISDIR(status.st_mode);
+  const int cause = errno;
+  throw_system_error(lstat(path.c_str(), &status) == 0 ? "follow the link" : "open", path, cause);
+}
+
+fs::path resolved(const fs::path& path) {
+  std::error_code failure;
+  fs::path result = fs::weakly_canonical(fs::absolute(path), failure);
+  if (failure) throw_system_error("resolve", path, failure.value());
+  return result.has_filename() ? result : result.parent_path();
+}
+
+std::vector<fs::path> steps_to(const fs::path& path) {
+  constexpr std::size_t kMostLinks = 40;  // The kernel's limit.
+  std::vector<fs::path> steps;
+  std::deque<fs::path> parts;
+  const auto prepend = [&](const fs::path& more) { parts.insert(parts.begin(), more.begin(), more.end()); };
+  prepend(fs::absolute(path));
+  fs::path here;
+  while (!parts.empty()) {
+    const fs::path part = std::move(parts.front());
+    parts.pop_front();
+    if (part.empty() || part == ".") continue;
+    here = part == ".." ? here.parent_path() : here / part;
+    std::error_code not_a_link;
+    const fs::path target = fs::read_symlink(here, not_a_link);
+    if (not_a_link) continue;
+    if (steps.size() == kMostLinks) throw_system_error("follow the link", path, ELOOP);
+    steps.push_back(std::exchange(here, here.parent_path()));
+    prepend(target);
+  }
+  steps.push_back(here);
+  return steps;
 }
 
 bool is_inside(const fs::path& path, const fs::path& folder) {

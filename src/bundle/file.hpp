@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "bundle/permissions.hpp"
 #include "codec/bytes.hpp"
 
 namespace welter::bundle {
@@ -18,6 +19,15 @@ namespace fs = std::filesystem;
 
 /// Throws "cannot `action` `path`: cause", with errno's cause unless given another.
 [[noreturn]] void throw_system_error(std::string_view action, const fs::path& path, int cause = errno);
+
+/// A file was written to, or replaced, while it was being read.
+class Changed : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A file's device and inode.
+using FileId = std::pair<std::uint64_t, std::uint64_t>;
 
 class Descriptor {
  public:
@@ -48,6 +58,9 @@ class Source {
   virtual void read(std::uint64_t offset, MutableBytes out) const = 0;
   /// The same, into `scratch` unless the bytes are in memory already.
   virtual Bytes view(std::uint64_t offset, std::uint64_t count, std::vector<std::byte>& scratch) const;
+  [[nodiscard]] std::string read_all() const;
+  /// Throws `Changed` if something has written to it since it was opened.
+  virtual void require_unchanged() const {}
 
  protected:
   void expect_inside(std::uint64_t offset, std::uint64_t count) const;
@@ -77,8 +90,12 @@ class InputFile final : public Source {
   [[nodiscard]] std::string name() const override;
   [[nodiscard]] std::uint64_t size() const override { return size_; }
   void read(std::uint64_t offset, MutableBytes out) const override;
-  /// Throws if something has written to it since it was opened.
-  void require_unchanged() const;
+  void require_unchanged() const override;
+  /// Also throws `Changed` if its path leads to another file by now, or to none.
+  void require_in_place() const;
+
+  [[nodiscard]] const fs::path& path() const { return path_; }
+  [[nodiscard]] FileId id() const { return id_; }
 
  private:
   [[nodiscard]] std::shared_ptr<const Descriptor> descriptor() const;
@@ -86,6 +103,7 @@ class InputFile final : public Source {
   fs::path path_;
   fs::path absolute_path_;
   std::shared_ptr<const Descriptor> kept_;
+  FileId id_;
   std::uint64_t size_ = 0;
   std::pair<std::int64_t, std::int64_t> modified_;
 };
@@ -103,13 +121,31 @@ inline void discard(std::uint64_t /*offset*/, Bytes /*bytes*/) {}
 
 /// Creates a file that must not exist, has `fill` write it, and waits until it is on the disk. Messages call it
 /// `final_path`.
-void create_file(const fs::path& path, const fs::path& final_path, bool is_executable, const Fill& fill);
+void create_file(const fs::path& path, const fs::path& final_path, const Permissions& permissions, const Fill& fill);
+
+/// Waits until an open file is on the disk. Messages call it `final_path`.
+void sync_file(const Descriptor& file, const fs::path& final_path);
+
+/// Makes `path` a link to `target`. False, with errno set, if the file system has no such links.
+bool create_link(const fs::path& path, const fs::path& target, bool is_symbolic);
+
+/// Removes a file or a link, if it is there.
+void remove_file(const fs::path& path);
 
 /// Waits until a folder's list of files is on the disk, where the file system has such a thing.
 void sync_folder(const fs::path& folder);
 
 /// Throws on `scheme://...`, which would otherwise be taken for a folder named `scheme:`.
 void refuse_url(const fs::path& path);
+
+/// Follows links, and throws if there is nothing at the path.
+bool is_folder(const fs::path& path);
+
+/// Absolute, and with links followed as far as the path exists.
+fs::path resolved(const fs::path& path);
+
+/// The real path of each symbolic link that is followed on the way to `path`, and last that of where the way ends.
+std::vector<fs::path> steps_to(const fs::path& path);
 
 /// Whether `path` is `folder` or lies in it, with links followed.
 bool is_inside(const fs::path& path, const fs::path& folder);

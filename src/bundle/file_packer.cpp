@@ -6,7 +6,6 @@
 #include <array>
 
 #include "base/host_device.hpp"
-#include "bundle/base.hpp"
 #include "bundle/containers.hpp"
 #include "bundle/limits.hpp"
 #include "bundle/text.hpp"
@@ -66,7 +65,7 @@ FilePacker FilePacker::of_opaque_bytes(const Source& source, Work& work) {
   packer.plan_parts({});
   for (Part& part : packer.parts_) part.is_of_unknown_type = true;
   packer.find_duplicates(work);
-  packer.index_.stored_preamble_bytes = kOpaqueMagic.size();
+  packer.index_.stored_preamble_bytes = kOpaquePreamble.size();
   return packer;
 }
 
@@ -82,8 +81,7 @@ void FilePacker::reserve_header() {
   index_.stored_preamble_bytes = kLengthBytes + most_bytes;
 }
 
-void FilePacker::share(const std::string& path, SharedTensors& shared, Work& work) {
-  index_.path = path;
+void FilePacker::share(SharedTensors& shared, Work& work) {
   shared_ = &shared;
   for (std::size_t index = 0; index < parts_.size(); ++index) {
     Part& part = parts_[index];
@@ -100,16 +98,15 @@ void FilePacker::share(const std::string& path, SharedTensors& shared, Work& wor
   }
 }
 
-void FilePacker::use_base(Base& base, std::function<BaseName()> name_base) {
-  name_base_ = std::move(name_base);
+void FilePacker::use_base(const std::function<std::optional<FoundTensor>(const HeaderTensor&)>& match,
+                          std::vector<std::string> places) {
+  base_places_ = std::move(places);
   for (std::size_t index = 0; index < parts_.size() && !index_.is_opaque(); ++index) {
     // A base may have a tied tensor under any one of its names.
     Part& part = parts_[originals_.contains(index) ? originals_[index] : index];
-    if (!part.blob || !holds_data(part.blob->info) || part.base_tensor) continue;
-    if (const auto number = base.match(header_.tensors[index], fs::path(index_.path).parent_path())) {
-      part.base = &base;
-      part.base_tensor = {*number};
-    }
+    if (!part.blob || !holds_data(part.blob->info) || !part.base_chunks.empty()) continue;
+    if (const auto found = match(header_.tensors[index]))
+      part.base_chunks = found->chunks(0, chunk_count(part.original_bytes));
   }
 }
 
@@ -168,13 +165,14 @@ std::string FilePacker::stored_header(Sizes sizes) const {
     std::string as_plain = ",";
     append_entry(tensor, as_plain);
     std::string as_blob = ",";
-    append_entry({tensor.name, {"U8", {end - tensor.begin}}, tensor.begin, end}, as_blob);
+    append_entry({tensor.name, {std::string(kBlobDtype), {end - tensor.begin}}, tensor.begin, end}, as_blob);
     const bool may_be_longer = sizes == Sizes::largest && as_plain.size() > as_blob.size();
     entries += !part.blob || may_be_longer ? as_plain : as_blob;
   }
   const std::uint64_t index_bytes = sizes == Sizes::written ? index_.stored_index_bytes() : 2 * kMaxRecordBytes;
   std::string json = "{";
-  append_entry({std::string(kIndexTensorName), {"U8", {index_bytes}}, end, end + index_bytes}, json);
+  append_entry({std::string(kIndexTensorName), {std::string(kIndexDtype), {index_bytes}}, end, end + index_bytes},
+               json);
   if (!header_.metadata.empty()) json += R"(,"__metadata__":)" + header_.metadata;
   return json + entries + '}';
 }
@@ -182,6 +180,8 @@ std::string FilePacker::stored_header(Sizes sizes) const {
 void FilePacker::list_segments() {
   std::vector<Segment>& segments = index_.segments;
   std::vector<std::uint32_t> segment_of_part;
+  std::vector<Sha256> base_hashes;
+  bool is_delta = false;
   for (const Part& part : parts_) {
     const std::size_t index = segment_of_part.size();
     segment_of_part.push_back(segments.size());
@@ -196,8 +196,8 @@ void FilePacker::list_segments() {
       segment.original_bytes = part.original_bytes;
       segment.stored_bytes = part.stored_bytes;
       segment.checksums = {part.header_checksum};
-      index_.seal.version = std::max(index_.seal.version, part.blob->version());
-      if (segment.base_tensor && !index_.base) index_.base = name_base_();
+      is_delta = is_delta || segment.base_tensor;
+      base_hashes.insert(base_hashes.end(), part.base_hashes.begin(), part.base_hashes.end());
       index_.append(std::move(segment));
       if (shared_ != nullptr) shared_->add(index_.path, part.source_offset, segments.back(), part.blob->chunks);
     } else if (!segments.empty() && segments.back().kind == Segment::Kind::plain) {
@@ -206,6 +206,7 @@ void FilePacker::list_segments() {
       index_.append({Segment::Kind::plain, part.original_bytes, part.original_bytes});
     }
   }
+  if (is_delta) index_.base = {sha256_of(base_hashes), base_places_};
 }
 
 void FilePacker::copy_plain_segment(Segment& segment, const Sink& sink, Work& work) const {
@@ -233,7 +234,7 @@ Index FilePacker::write(const Sink& sink, Work& work) && {
   std::vector<std::byte> preamble;
   codec::ByteWriter out(preamble);
   if (index_.is_opaque()) {
-    out.append(codec::bytes_of(kOpaqueMagic));
+    out.append(codec::bytes_of(kOpaquePreamble));
   } else {
     out.write<std::uint64_t>(index_.stored_preamble_bytes - kLengthBytes);
     out.append(codec::bytes_of(stored_header(Sizes::written)));

@@ -4,8 +4,7 @@
 #include <map>
 
 #include "bundle/blob_writer.hpp"
-#include "bundle/index.hpp"
-#include "bundle/safetensors.hpp"
+#include "bundle/packed_file.hpp"
 #include "bundle/shared_tensors.hpp"
 #include "bundle/work.hpp"
 
@@ -24,10 +23,13 @@ class FilePacker {
 
   // Each of these may be called once, in this order, before `write`.
 
-  /// For the file at `path` in a folder: stores no tensor that an earlier file has, and offers its own to later ones.
-  void share(const std::string& path, SharedTensors& shared, Work& work);
-  /// Tries differences from `base`. If they are used, the index gets what `name_base` gives at the end.
-  void use_base(Base& base, std::function<BaseName()> name_base);
+  /// For a file of a folder, at this path in its manifest.
+  void set_path(const std::string& path) { index_.path = path; }
+  /// Stores no tensor that an earlier file has, and offers its own to later ones.
+  void share(SharedTensors& shared, Work& work);
+  /// Tries differences from the tensor that `match` gives for each of its own. `places` are as in `BaseName`.
+  void use_base(const std::function<std::optional<FoundTensor>(const HeaderTensor&)>& match,
+                std::vector<std::string> places);
 
   Index write(const Sink& sink, Work& work) &&;
 
@@ -52,7 +54,7 @@ class FilePacker {
   std::map<std::size_t, std::size_t> originals_;  ///< For each duplicate, the part that it repeats.
   std::map<std::size_t, Segment> shared_parts_;   ///< For each that is stored in another file, its segment's fields.
   SharedTensors* shared_ = nullptr;
-  std::function<BaseName()> name_base_;
+  std::vector<std::string> base_places_;
 };
 
 }  // namespace welter::bundle

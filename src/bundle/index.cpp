@@ -50,7 +50,9 @@ Segment read_segment(codec::ByteReader& in, const Index& index) {
     expect(stays_inside(segment.place.path), "it refers to an unsafe path");
   }
   if ((kind & kHasBaseTensor) != 0) {
-    segment.base_tensor = {in.read<std::uint32_t>(), read_checksums(in, chunk_count(segment.original_bytes))};
+    // Version 2 numbered the base's tensors, which holds only while no other is added or removed.
+    if (index.seal.version == 2) in.take(sizeof(std::uint32_t));
+    segment.base_tensor = BaseTensor{read_checksums(in, chunk_count(segment.original_bytes))};
   }
   return segment;
 }
@@ -101,17 +103,12 @@ void write_index(Index& index, const Sink& sink) {
       for (const auto field : {place.stored_offset, place.stored_bytes, place.header_checksum})
         out.write<std::uint64_t>(field);
     }
-    if (segment.base_tensor) {
-      out.write<std::uint32_t>(segment.base_tensor->number);
-      out.append(std::as_bytes(std::span(segment.base_tensor->checksums)));
-    }
+    if (segment.base_tensor) out.append(std::as_bytes(std::span(segment.base_tensor->checksums)));
   }
-  if (index.seal.version >= 2) {
-    out.write_text(index.path);
-    write_base_name(index.base, out);
-  }
+  out.write_text(index.path);
+  write_base_name(index.base, out);
   index.seal =
-      write_record(kIndexMagic, index.seal.version, payload, index.stored_data_end() + sizeof(std::uint64_t), sink);
+      write_record(kIndexMagic, kFormatVersion, payload, index.stored_data_end() + sizeof(std::uint64_t), sink);
 }
 
 void write_stored_preamble(const Index& index, Bytes preamble, const Sink& sink) {
@@ -140,7 +137,7 @@ Index read_index_alone(const Source& source) {
   if (index.seal.version >= 2) {
     index.path = in.read_text();
     expect(index.path.empty() || stays_inside(index.path), "its own path is unsafe");
-    index.base = read_base_name(in);
+    index.base = read_base_name(in, index.seal.version);
   }
   for (const Segment& segment : index.segments) {
     expect(!segment.base_tensor || index.base, "it has differences, but names no base");

@@ -7,16 +7,22 @@
 namespace welter::bundle {
 
 inline constexpr std::string_view kIndexMagic = "\x89WELTERI";
-/// Starts a file of opaque bytes. As a header's length it is absurd, so no safetensors reader takes the file.
-inline constexpr std::string_view kOpaqueMagic = "\x89WELTERO";
+/// Starts a file of opaque bytes. To `torch.load` it is a pickle that imports a module, whose name it prints when that
+/// fails. As a header's length it is absurd, so no safetensors reader takes the file.
+inline constexpr std::string_view kOpaquePreamble =
+    "\x80\x02"
+    "cThis file was packed by Welter: restore it with `welter unpack`, or install Welter and use `welter run PROGRAM` "
+    "or `import welter\ntorch`\n";
+/// What starts one in versions 1 and 2.
+inline constexpr std::string_view kOldOpaquePreamble = "\x89WELTERO";
 
 /// Plain bytes have a checksum for each block of this size.
 inline constexpr std::uint64_t kPlainBlockBytes = std::uint64_t{1} << 16;
 
 /// The tensor of the base that a blob's differences are from.
 struct BaseTensor {
-  std::uint32_t number = 0;
-  std::vector<std::uint64_t> checksums{};  ///< For each of the blob's chunks that needs one, that of the base's chunk.
+  /// For each of the blob's chunks, that of the base's chunk; or 0 past the end of the base's tensor.
+  std::vector<std::uint64_t> checksums{};
 };
 
 /// A blob in another file of the bundle.
@@ -50,7 +56,7 @@ struct Index {
   std::vector<std::byte> original_preamble;  ///< Empty for opaque bytes.
   std::vector<Segment> segments;
   Seal seal;
-  std::string path{};  ///< In its bundle, if that is a folder. Only version 2 has it.
+  std::string path{};  ///< In its bundle, if that is a folder. Version 1 lacks it.
   std::optional<BaseName> base{};
 
   [[nodiscard]] bool is_opaque() const { return original_preamble.empty(); }
@@ -62,12 +68,16 @@ struct Index {
   [[nodiscard]] std::uint64_t stored_file_bytes() const { return stored_data_end() + stored_index_bytes(); }
   /// The segment that holds a byte of the original data.
   [[nodiscard]] const Segment& segment_at(std::uint64_t original_offset) const;
+  /// The segment itself, or the one that a duplicate repeats.
+  [[nodiscard]] const Segment& data_segment(const Segment& segment) const {
+    return segment.kind == Segment::Kind::duplicate ? segments[segment.duplicate_of] : segment;
+  }
 
   /// Adds a segment, with its offsets filled in.
   void append(Segment segment);
 };
 
-/// Writes the index's record after the segments, in its seal's version, and sets the rest of the seal.
+/// Writes the index's record after the segments, and sets its seal.
 void write_index(Index& index, const Sink& sink);
 /// Writes the preamble and its checksum, which completes the file.
 void write_stored_preamble(const Index& index, Bytes preamble, const Sink& sink);

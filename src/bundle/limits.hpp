@@ -6,8 +6,8 @@
 
 namespace welter::bundle {
 
-/// The latest. Each record and blob is written in the lowest version that holds it.
-inline constexpr std::uint32_t kFormatVersion = 2;
+/// The latest, in which every index and manifest is written.
+inline constexpr std::uint32_t kFormatVersion = 3;
 
 inline constexpr std::uint64_t kMaxFileBytes = std::uint64_t{1} << 40;
 inline constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  ///< The safetensors library's own limit.
@@ -19,6 +19,10 @@ inline constexpr std::size_t kMaxFiles = 1'000'000;
 inline constexpr std::size_t kMaxPathBytes = 4096;
 inline constexpr int kMaxFolderDepth = 64;
 inline constexpr std::size_t kMaxConfigBytes = std::size_t{1} << 26;
-inline constexpr std::size_t kMaxChain = 8;  ///< Deltas, each of which is the base of the one before.
+
+/// How long a chain of deltas may become by packing. Each link costs a decoding pass.
+inline constexpr std::size_t kMaxChainPacked = 8;
+/// A chain also grows when a base is replaced by a delta of it, which must not make the earlier deltas unreadable.
+inline constexpr std::size_t kMaxChainRead = 256;
 
 }  // namespace welter::bundle

@@ -53,6 +53,8 @@ void Entry::describe(const Index& index) {
   original_bytes = index.original_file_bytes();
   stored_bytes = index.stored_file_bytes();
   checksum = index.seal.checksum;
+  insertions.clear();
+  lacks_checksum = false;
 }
 
 FileReport Entry::report() const {
@@ -71,11 +73,13 @@ std::uint64_t total_original_bytes(const Entries& entries) {
   return total;
 }
 
-Report report_of(const Manifest& manifest, std::uint64_t manifest_bytes, const Work& work) {
+Report report_of(const Entries& entries, std::uint64_t manifest_bytes, std::span<const Sha256> base_hashes,
+                 const Work& work) {
   Report report;
   report.stored_bytes = manifest_bytes;
-  if (manifest.base) report.base_sha256 = manifest.base->hexadecimal();
-  for (const Entry& entry : manifest.entries) {
+  if (!base_hashes.empty())
+    report.base_sha256 = hexadecimal(base_hashes.size() == 1 ? base_hashes[0] : sha256_of(base_hashes));
+  for (const Entry& entry : entries) {
     if (entry.storage == Storage::folder) continue;
     report.files.push_back(entry.report());
     report.original_bytes += entry.original_bytes;
@@ -91,6 +95,7 @@ std::uint64_t write_manifest(const Manifest& manifest, const Sink& sink) {
   codec::ByteWriter out(payload);
   out.write<std::uint32_t>(manifest.entries.size());
   for (const Entry& entry : manifest.entries) {
+    if (entry.lacks_checksum) throw std::logic_error("an entry lacks its checksum");
     out.write_text(entry.path);
     out.write<std::uint8_t>(static_cast<std::uint8_t>(entry.storage));
     out.write<std::uint8_t>(entry.is_executable ? 1 : 0);
@@ -102,11 +107,11 @@ std::uint64_t write_manifest(const Manifest& manifest, const Sink& sink) {
       out.write<std::uint32_t>(insertion.offset);
       out.write<std::uint32_t>(insertion.bytes);
     }
-    if (manifest.version >= 2) out.write<std::uint8_t>(static_cast<std::uint8_t>(entry.link));
+    out.write<std::uint8_t>(static_cast<std::uint8_t>(entry.link));
     if (entry.link != Link::none) out.write_text(entry.target);
   }
-  if (manifest.version >= 2) write_base_name(manifest.base, out);
-  return write_record(kManifestMagic, manifest.version, payload, 0, sink).stored_bytes;
+  write_base_name(manifest.base_sha256 ? std::optional(BaseName{manifest.base_sha256, {}}) : std::nullopt, out);
+  return write_record(kManifestMagic, kFormatVersion, payload, 0, sink).stored_bytes;
 }
 
 Manifest read_manifest(const Source& source) {
@@ -117,7 +122,7 @@ Manifest read_manifest(const Source& source) {
     codec::ByteReader in(payload);
     const std::size_t count = in.read<std::uint32_t>();
     expect(count <= kMaxFiles, "it declares more than the limit of 1,000,000 files");
-    Manifest manifest = {{}, seal.version};
+    Manifest manifest;
     Entries& entries = manifest.entries;
     while (entries.size() < count) {
       Entry entry = read_entry(in, seal.version);
@@ -130,7 +135,7 @@ Manifest read_manifest(const Source& source) {
       expect(target != nullptr && target->link == Link::none && target->storage != Storage::folder,
              "a link does not lead to a file");
     }
-    if (seal.version >= 2) manifest.base = read_base_name(in);
+    if (seal.version >= 2) manifest.base_sha256 = read_base_name(in, seal.version).value_or(BaseName()).sha256;
     expect(in.remaining() == 0, "it is longer than its fields");
     return manifest;
   });

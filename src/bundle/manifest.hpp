@@ -25,7 +25,10 @@ struct Entry {
   /// What it is restored as. A link is stored as `linked`, unless it is a config, which may need a mark of its own.
   Link link = Link::none;
   std::string target{};  ///< A link's: the path of a file that is no link.
+  /// Set in an entry that was made from a side file without reading it. It is never stored.
+  bool lacks_checksum = false;
 
+  [[nodiscard]] bool has_own_bytes() const { return storage != Storage::folder && storage != Storage::linked; }
   [[nodiscard]] bool is_packed() const { return storage == Storage::tensors || storage == Storage::opaque; }
   /// Takes the storage, sizes and checksum of a packed file.
   void describe(const Index& index);
@@ -41,12 +44,13 @@ std::uint64_t total_original_bytes(const Entries& entries);
 
 struct Manifest {
   Entries entries;
-  std::uint32_t version = 1;  ///< The highest that it or any of its files needs.
-  std::optional<BaseName> base{};
+  std::optional<Sha256> base_sha256{};  ///< Only for files of version 2, which do not have it themselves.
 };
 
-/// The files, their totals with the manifest's own bytes, and the work's warnings and time so far.
-Report report_of(const Manifest& manifest, std::uint64_t manifest_bytes, const Work& work);
+/// The files, their totals with the manifest's own bytes, and the work's warnings and time so far. `base_hashes` are
+/// those that its files name, in the order of their paths.
+Report report_of(const Entries& entries, std::uint64_t manifest_bytes, std::span<const Sha256> base_hashes,
+                 const Work& work);
 
 /// Returns the bytes written.
 std::uint64_t write_manifest(const Manifest& manifest, const Sink& sink);

@@ -1,59 +1,62 @@
 #include "bundle/pack.hpp"
 
+#include "bundle/manifest_edit.hpp"
 #include "bundle/packer.hpp"
 #include "bundle/staging.hpp"
-#include "bundle/text.hpp"
 
 namespace welter {
 namespace bundle {
+namespace {
+
+/// Each link lets the bundle load from the link's folder. A hard link never becomes a symbolic one, which would need
+/// its target.
+void add_link(const Entry& entry, Staging& staging, Work& work) {
+  if (entry.link == Link::symbolic && staging.add_link(entry.path, entry.target, true)) return;
+  if (!staging.add_link(entry.path, entry.target, false)) staging.add_copy(entry.path, entry.target, work);
+}
+
+}  // namespace
 
 Report rehearse_pack(const fs::path& source, const Job& job, const Bases& bases,
                      const std::function<void(const std::string&, Index)>& on_tensors) {
-  Packer packer({source, folder_of(source) / "bundle.welter", {}, bases, false}, job);
+  Packer packer({source, folder_of(source) / "bundle.welter", {.bases = bases}}, job);
   for (Entry* entry : packer.files()) {
     std::optional<Index> index = packer.add(*entry, [](const Fill& fill) { fill(discard); });
     if (index && !index->is_opaque()) on_tensors(entry->path, std::move(*index));
   }
   packer.finish();
-  return report_of(packer.manifest(), packer.is_folder() ? write_manifest(packer.manifest(), discard) : 0,
-                   packer.work());
+  return packer.report(packer.original().is_folder() ? write_manifest({packer.entries()}, discard) : 0);
 }
 
 }  // namespace bundle
 
-Report pack(const std::filesystem::path& source, const std::filesystem::path& destination,
-            const std::vector<std::string>& only, const Job& job, const Bases& bases) {
-  using bundle::Entry;
-  bundle::Packer packer({source, destination, only, bases, false}, job);
-  bundle::Staging staging(source, destination);
-  const bundle::Manifest& manifest = packer.manifest();
-  if (packer.is_folder()) staging.add_folder("");
-  for (const Entry& entry : manifest.entries) {
-    if (entry.storage == bundle::Storage::folder) staging.add_folder(entry.path);
+Report pack(const std::filesystem::path& source, const std::filesystem::path& destination, const Job& job,
+            const PackOptions& options) {
+  using namespace bundle;
+  Packer packer({source, destination, options}, job);
+  const Original& original = packer.original();
+  const auto path_of = [&](const Entry& entry) { return original.path_of(entry.path); };
+  Staging staging(source, destination);
+  if (original.is_folder()) staging.add_folder("", Permissions::for_copy_of(source));
+  for (const Entry& entry : packer.entries()) {
+    if (entry.storage == Storage::folder) staging.add_folder(entry.path, Permissions::for_copy_of(path_of(entry)));
   }
   for (Entry* entry : packer.files()) {
-    packer.add(*entry, [&](const bundle::Fill& fill) {
-      staging.add_file(packer.is_folder() ? entry->path : "", entry->is_executable, fill);
+    packer.add(*entry, [&](const Fill& fill) {
+      staging.add_file(original.is_folder() ? entry->path : "", Permissions::for_copy_of(path_of(*entry)), fill);
     });
   }
-  for (const Entry& entry : manifest.entries) {
-    if (entry.storage != bundle::Storage::linked) continue;
-    // Either kind lets the bundle load from the link's folder, and unpacking needs neither.
-    const bool is_symbolic = entry.link == bundle::Link::symbolic;
-    if (staging.add_link(entry.path, entry.target, is_symbolic) ||
-        staging.add_link(entry.path, entry.target, !is_symbolic))
-      continue;
-    packer.work().warn(bundle::shown(destination / entry.path) +
-                       " cannot be a link there, so it appears only after unpacking");
+  for (const Entry& entry : packer.entries()) {
+    if (entry.storage == Storage::linked) add_link(entry, staging, packer.work());
   }
   packer.finish();
   std::uint64_t manifest_bytes = 0;
-  if (packer.is_folder()) {
-    staging.add_file(std::string(bundle::kManifestName), false,
-                     [&](const bundle::Sink& sink) { manifest_bytes = write_manifest(manifest, sink); });
+  if (original.is_folder()) {
+    staging.add_file(std::string(kManifestName), permissions_for_manifest(packer.entries(), path_of),
+                     [&](const Sink& sink) { manifest_bytes = write_manifest({packer.entries()}, sink); });
   }
   staging.publish();
-  return report_of(manifest, manifest_bytes, packer.work());
+  return packer.report(manifest_bytes);
 }
 
 }  // namespace welter

@@ -1,162 +1,165 @@
-// Packing a model where it lies. At every moment each file is either the original or its checked, packed form, which
-// says what it is; so a later run needs no record of an earlier one. Only marked configs cannot be told from their
-// originals. They wait in the work folder with the manifest, and move once that is complete.
-#include <fcntl.h>
+// `pack --in-place`. The weights come first, then the manifest, and last the marks of configs, since only a manifest
+// tells a marked config from an original that looks like one.
 #include <fmt/core.h>
-#include <unistd.h>
 
-#include "bundle/packed_file.hpp"
+#include <algorithm>
+
+#include "bundle/in_place.hpp"
 #include "bundle/packer.hpp"
-#include "bundle/staging.hpp"
 #include "bundle/text.hpp"
+#include "bundle/weights.hpp"
+#include "bundle/writers.hpp"
 
 namespace welter {
 namespace bundle {
 namespace {
 
-void remove_if_there(const fs::path& path) {
-  std::error_code failure;
-  fs::remove(path, failure);
-  if (failure) throw_system_error("remove", path, failure.value());
-}
-
-class InPlace {
+class InPlacePacker {
  public:
-  explicit InPlace(const fs::path& path)
+  InPlacePacker(const fs::path& path, const Job& job, const PackOptions& options)
       : path_(path),
-        work_folder_(is_folder(path) ? path / kInPlaceName : partial_folder_of(path)),
-        next_(work_folder_ / "next"),
-        manifest_(work_folder_ / kManifestName) {}
-
-  Report run(const std::vector<std::string>& only, const Job& job, const Bases& bases) {
-    std::optional<Descriptor> lock;
-    const auto claim = [&] {
-      std::error_code failure;
-      fs::create_directory(work_folder_, failure);
-      if (failure) throw_system_error("create", work_folder_, failure.value());
-      lock = take_lock(work_folder_ / "lock", path_);
-      sync_folder(folder_of(work_folder_));
-    };
-    const bool is_resumed = is_present(work_folder_);
-    if (is_resumed) claim();
-    if (is_resumed && is_all_packed()) return commit(Work(job));
-
-    // What is refused is refused before anything is touched.
-    Packer packer({path_, path_, only, bases, true}, job);
-    if (!is_resumed) claim();
-    try {
-      pack_files(packer);
-    } catch (...) {
-      std::error_code ignored;
-      fs::remove(next_, ignored);
-      if (!is_resumed && !has_replaced_) fs::remove_all(work_folder_, ignored);
-      throw;
+        place_(path),
+        packer_({path, path, options, Packer::Mode::in_place, place_.prefix()}, job),
+        original_(packer_.original()),
+        hard_links_(hard_links_in(path, packer_.entries())) {
+    place_.refuse_links_outside(original_.listing());
+    if (!original_.is_folder() && !place_.root().empty() && !is_named_as_weights(path)) {
+      throw Error(fmt::format("{} is a side file of the bundle {}, whose readers need it as it is", shown(path),
+                              shown(place_.root())));
     }
-    return commit(packer.work());
+    for (const Entry& entry : packer_.entries()) {
+      const TensorFile* packed = original_.packed(entry.path);
+      if (packed == nullptr || !packed->index.value().base) continue;
+      throw Error(packed->file.name() + " is a delta, and would stay one: to flatten it, pack it to a new place");
+    }
+  }
+
+  Report run() {
+    Writers writers;
+    for (Entry* entry : packer_.files()) {
+      if (const TensorFile* packed = original_.packed(entry->path)) {
+        packer_.adopt(*entry, *packed);
+        continue;
+      }
+      try {
+        if (!is_present(original_.path_of(entry->path))) throw Changed("it has been deleted");
+        const InputFile file(original_.path_of(entry->path));
+        if (writers.have_open(file)) throw Changed(file.name() + " is open for writing");
+        pack_file(*entry, file);
+      } catch (const Changed& change) {
+        if (!original_.is_folder()) throw Error(std::string(change.what()) + ", and is left as it is");
+        packer_.leave_out(entry->path, "is still being written");
+      }
+    }
+    packer_.finish();
+    const std::uint64_t manifest_bytes = place_.root().empty() ? 0 : write_manifest();
+    write_configs();
+    place_.finish();
+    return packer_.report(place_.prefix().empty() && original_.is_folder() ? manifest_bytes : 0);
   }
 
  private:
-  [[nodiscard]] bool is_all_packed() const {
-    return is_folder(path_) ? is_present(manifest_) || is_bundle_folder(path_) : looks_packed(InputFile(path_));
-  }
-  [[nodiscard]] fs::path waiting(const Entry& entry, const Entries& entries) const {
-    return work_folder_ / fmt::format("config-{}", &entry - entries.data());
-  }
+  struct Config {
+    std::string name;
+    InputFile old;
+    std::string text;
+  };
 
-  void create(const fs::path& path, const fs::path& final_path, const Fill& fill) const {
-    remove_if_there(path);
-    create_file(path, final_path, false, fill);
-    std::error_code ignored;
-    if (is_present(final_path)) fs::permissions(path, fs::status(final_path).permissions(), ignored);
-  }
-
-  void pack_files(Packer& packer) {
-    const Entries& entries = packer.manifest().entries;
-    std::multimap<std::string, const Entry*> hard_links;
-    for (const Entry& entry : entries) {
-      if (entry.storage == Storage::linked && entry.link == Link::hard) hard_links.emplace(entry.target, &entry);
-    }
-    for (Entry* entry : packer.files()) {
-      const fs::path path = packer.path_of(*entry);
-      if (adopt(packer, *entry)) continue;
-      const InputFile original(path);
-      const std::optional<Index> index = packer.add(*entry, [&](const Fill& fill) {
-        if (entry->storage == Storage::copied) return fill(discard);
-        create(entry->is_packed() ? next_ : waiting(*entry, entries), path, fill);
-      });
-      if (!index) continue;
-      read_back(packer, original);
-      has_replaced_ = true;
-      replace_file(next_, path);
-      for (auto [other, end] = hard_links.equal_range(entry->path); other != end; ++other) {
-        if (link(path.c_str(), next_.c_str()) != 0) throw_system_error("link", packer.path_of(*other->second));
-        replace_file(next_, packer.path_of(*other->second));
+  void pack_file(Entry& entry, const InputFile& file) {
+    fs::path next;
+    std::string text;
+    // A config that is a link gets a file of its own, since its target may be marked when it is not.
+    const auto is_rewritten_config = [&] {
+      return entry.storage == Storage::edited || original_.is_marked(entry.path) || entry.link != Link::none;
+    };
+    const std::optional<Index> index = packer_.add(entry, [&](const Fill& fill) {
+      if (entry.is_packed()) {
+        next = place_.write_next(file.path(), fill);
+      } else if (is_rewritten_config()) {
+        text.resize(entry.stored_bytes);
+        fill(
+            [&](std::uint64_t offset, Bytes bytes) { std::ranges::copy(codec::text_of(bytes), text.data() + offset); });
+      } else {
+        fill(discard);
       }
+    });
+    if (index) {
+      read_back(next, file);
+      place_.replace(file, hard_links_[entry.path]);
+    } else if (is_rewritten_config() && (entry.link != Link::none || text != file.read_all())) {
+      configs_.push_back({entry.path, file, std::move(text)});
     }
-    packer.finish();
-    if (!packer.is_folder()) return;
-    create(next_, path_ / kManifestName, [&](const Sink& sink) { write_manifest(packer.manifest(), sink); });
-    sync_folder(work_folder_);
-    replace_file(next_, manifest_);
   }
 
-  static bool adopt(Packer& packer, Entry& entry) {
-    const InputFile file(packer.path_of(entry));
-    if (!looks_packed(file)) return false;
-    Index index;
-    try {
-      index = read_index(file);
-    } catch (const codec::Damaged&) {
-      return false;  // As in any source, it round-trips as opaque bytes.
-    }
-    naming_damage(file.name(), [&] { packer.adopt(entry, file, index); });
-    return true;
-  }
-
-  void read_back(Packer& packer, const InputFile& original) const {
-    // From the disk, and not from what the system remembers having written.
-    posix_fadvise(Descriptor(next_, O_RDONLY, "open").get(), 0, 0, POSIX_FADV_DONTNEED);
-    const InputFile packed(next_);
-    Surroundings surroundings(path_, nullptr);
-    surroundings.set_base(packer.base());
-    Work aside = packer.work().aside();
-    naming_damage("the packed form of " + original.name(), [&] {
-      const Index index = read_index(packed);
-      surroundings.open_neighbours(packed, index);
-      const auto restore = [&](const Sink& sink) { PackedFile{packed, index, &surroundings}.restore(sink, aside); };
-      codec::expect(index.original_file_bytes() == original.size() && gives_same_bytes(restore, original),
-                    "it does not restore the original, which is left as it is");
+  void read_back(const fs::path& next, const InputFile& original) {
+    const std::string subject = "the packed form of " + original.name();
+    InputFile written(next);
+    Index index = naming_damage(subject, [&] { return read_index(written); });
+    TensorFile packed = TensorFile::of_index("", std::move(written), std::move(index), original.path());
+    BaseFinder({}).open_for(packed);
+    Work aside = packer_.work().aside();
+    const bool is_same = naming_damage(subject, [&] {
+      return packed.index.value().original_file_bytes() == original.size() &&
+             gives_same_bytes([&](const Sink& sink) { packed.packed().restore(sink, aside); }, original);
     });
     original.require_unchanged();
+    if (!is_same) throw Error(subject + " does not restore the original, which is left as it is");
   }
 
-  [[nodiscard]] Report commit(const Work& work) const {
-    if (is_present(manifest_)) {
-      const Entries entries = read_manifest(InputFile(manifest_)).entries;
-      for (const Entry& entry : entries) {
-        if (entry.storage != Storage::edited || !is_present(waiting(entry, entries))) continue;
-        replace_file(waiting(entry, entries), path_ / entry.path);
-      }
-      replace_file(manifest_, path_ / kManifestName);
+  std::uint64_t write_manifest() {
+    const Manifest old = place_.manifest();
+    ManifestEdit edit(place_.root(), old);
+    edit.remove_if([&](const Entry& entry) { return place_.covers(entry.path); });
+    for (Entry entry : packer_.entries()) {
+      entry.path.insert(0, place_.prefix());
+      if (entry.link != Link::none) entry.target.insert(0, place_.prefix());
+      edit.add(std::move(entry));
     }
-    std::error_code ignored;
-    fs::remove_all(work_folder_, ignored);
-    return StoredBundle(path_, nullptr).report(work);
+    // A config that was a link has become a file of its own. It is still restored as one, unless either has changed.
+    const Entries now = edit.entries();
+    const auto is_as_before = [&](const std::string& path) {
+      const Entry* entry = find_entry(now, path);
+      return entry != nullptr && entry->link == Link::none &&
+             entry->checksum == find_entry(old.entries, path)->checksum;
+    };
+    for (const Entry& entry : old.entries) {
+      if (entry.link != Link::none && entry.has_own_bytes() && is_as_before(entry.path) && is_as_before(entry.target))
+        edit.add(entry);
+    }
+    return place_.replace_manifest(edit, packer_.work());
+  }
+
+  void write_configs() {
+    // Links come first, while they still lead to the file that was read.
+    std::ranges::stable_partition(configs_, [](const Config& config) { return fs::is_symlink(config.old.path()); });
+    for (const Config& config : configs_) {
+      try {
+        place_.write_next(config.old.path(), [&](const Sink& sink) { sink(0, codec::bytes_of(config.text)); });
+        place_.replace(config.old, hard_links_[config.name]);
+      } catch (const Changed& change) {
+        packer_.work().warn(std::string(change.what()) + ", and is left as it is: run `welter update` afterwards");
+      }
+    }
   }
 
   fs::path path_;
-  fs::path work_folder_;
-  fs::path next_;
-  fs::path manifest_;
-  bool has_replaced_ = false;
+  InPlace place_;
+  Packer packer_;
+  const Original& original_;
+  std::map<std::string, std::vector<fs::path>> hard_links_;
+  std::vector<Config> configs_;
 };
 
 }  // namespace
 }  // namespace bundle
 
-Report pack_in_place(const std::filesystem::path& path, const std::vector<std::string>& only, const Job& job,
-                     const Bases& bases) {
-  return bundle::InPlace(path).run(only, job, bases);
+Report pack_in_place(const std::filesystem::path& path, const Job& job, const PackOptions& options) {
+  if (!options.bases.empty() || !options.source_bases.empty()) {
+    throw Error(
+        "--in-place rules out --base, since the only copy of a model would come to depend on another: pack the delta "
+        "to a new place, verify it, and then delete the original");
+  }
+  return bundle::InPlacePacker(path, job, options).run();
 }
 
 }  // namespace welter

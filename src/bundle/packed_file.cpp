@@ -1,7 +1,7 @@
 #include "bundle/packed_file.hpp"
 
-#include "bundle/base.hpp"
-#include "bundle/safetensors.hpp"
+#include <fmt/core.h>
+
 #include "bundle/text.hpp"
 
 namespace welter::bundle {
@@ -65,18 +65,49 @@ bool looks_packed(const Source& source) {
   std::vector<std::byte> scratch;
   const std::string_view start =
       codec::text_of(source.view(0, std::min(source.size(), kLengthBytes + first_key.size()), scratch));
-  return start.starts_with(kOpaqueMagic) || start.ends_with(first_key) || ends_with(source, kIndexMagic);
+  return start.ends_with(first_key) || starts_as_opaque(source) || ends_with(source, kIndexMagic);
+}
+
+bool starts_as_opaque(const Source& source) {
+  std::vector<std::byte> scratch;
+  const std::string_view start =
+      codec::text_of(source.view(0, std::min(source.size(), kOpaquePreamble.size()), scratch));
+  return start == kOpaquePreamble || start.starts_with(kOldOpaquePreamble);
 }
 
 StoredBlob PackedFile::data_of(const Segment& segment) const {
   StoredBlob blob = open_blob(source, segment);
   if (segment.kind == Segment::Kind::duplicate) return open_blob(source, index.segments[segment.duplicate_of]);
   if (segment.kind == Segment::Kind::blob) return blob;
-  codec::expect(surroundings != nullptr, "it shares a tensor, but is in no folder");
-  return open_shared_blob(surroundings->file(segment.place.path), segment);
+  if (surroundings == nullptr || !surroundings->neighbours.contains(segment.place.path))
+    throw Error(
+        fmt::format("{} shares tensors with {}, which is missing", source.name(), printable(segment.place.path)));
+  return open_shared_blob(surroundings->neighbours.at(segment.place.path), segment);
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): no deeper than kMaxChain.
+// NOLINTBEGIN(misc-no-recursion): no deeper than kMaxChainRead.
+
+std::vector<Piece> PackedFile::base_chunks(const Segment& segment, std::uint64_t first_chunk,
+                                           std::uint64_t end_chunk) const {
+  if (surroundings == nullptr || !surroundings->base_tensors.contains(segment.stored_offset))
+    throw Error(source.name() + " needs its base, which is missing");
+  const FoundTensor& tensor = surroundings->base_tensors.at(segment.stored_offset);
+  const std::vector<std::uint64_t>& checksums = segment.base_tensor.value().checksums;
+  // The base's tensor may have grown since.
+  while (end_chunk > first_chunk && checksums[end_chunk - 1] == 0) --end_chunk;
+  std::vector<Piece> pieces = tensor.chunks(first_chunk, end_chunk);
+  bool is_same = pieces.size() == end_chunk - first_chunk;
+  for (std::size_t at = 0; at < pieces.size(); ++at) {
+    const std::uint64_t checksum = checksums[first_chunk + at];
+    const Checksums own = pieces[at].checksums.value_or(Checksums{checksum, checksum});
+    pieces[at].checksums = own;
+    is_same = is_same && own.original == checksum;
+  }
+  if (is_same) return pieces;
+  throw Error(fmt::format("the tensor {} is not of the base that {} was packed against: it has other values",
+                          in_quotes(tensor.header->name), source.name()));
+}
+
 void PackedFile::list_pieces(const Segment& segment, std::uint64_t first, std::uint64_t end,
                              std::uint64_t output_offset, std::vector<Piece>& pieces) const {
   if (segment.kind == Segment::Kind::plain) return list_blocks(source, segment, first, end, output_offset, pieces);
@@ -86,15 +117,15 @@ void PackedFile::list_pieces(const Segment& segment, std::uint64_t first, std::u
   if (segment.kind == Segment::Kind::shared) {
     for (Piece& piece : listed) piece.owner = Piece::Owner::neighbour;
   }
-  const auto& base_tensor =
-      (segment.kind == Segment::Kind::duplicate ? index.segments[segment.duplicate_of] : segment).base_tensor;
-  if (!base_tensor) return;
-  codec::expect(surroundings != nullptr, "it needs a base, and has none");
-  std::vector<Piece> bases = surroundings->base().chunks(*base_tensor, first / codec::kChunkBytes, chunk_count(end));
+  const Segment& data = index.data_segment(segment);
+  if (!data.base_tensor) return;
+  std::vector<Piece> bases = base_chunks(data, first / codec::kChunkBytes, chunk_count(end));
   for (std::size_t at = 0; at < std::min(listed.size(), bases.size()); ++at) {
     if (codec::needs_base(listed[at].codec)) listed[at].base = std::make_shared<Piece>(std::move(bases[at]));
   }
 }
+
+// NOLINTEND(misc-no-recursion)
 
 void PackedFile::restore(const Sink& sink, Work& work) const {
   sink(0, index.original_preamble);

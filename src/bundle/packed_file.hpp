@@ -1,21 +1,54 @@
 // Reading a packed file.
 #pragma once
 
+#include <map>
+
 #include "bundle/blob.hpp"
 #include "bundle/index.hpp"
-#include "bundle/surroundings.hpp"
+#include "bundle/safetensors.hpp"
 
 namespace welter::bundle {
 
 /// Whether either end of the file has a packed file's mark, so that one damaged end is not taken for another kind of
 /// file.
 bool looks_packed(const Source& source);
+bool starts_as_opaque(const Source& source);
+
+struct TensorFile;
+
+/// A tensor of a base.
+struct FoundTensor {
+  std::shared_ptr<TensorFile> file;
+  const HeaderTensor* header;
+
+  [[nodiscard]] std::uint64_t bytes() const { return header->end - header->begin; }
+  [[nodiscard]] bool is_blob() const;
+  /// Its segment, if it is stored as differences from a base of its own; or null.
+  [[nodiscard]] const Segment* chain_segment() const;
+  /// The tensor that those differences are from, once that has been found; or null if it has none.
+  [[nodiscard]] const FoundTensor* base() const;
+
+  /// A piece for each of these chunks, up to its end.
+  [[nodiscard]] std::vector<Piece> chunks(std::uint64_t first_chunk, std::uint64_t end_chunk) const;
+  /// Of its first `count` chunks. A blob has them in its header, and anything else is read.
+  [[nodiscard]] std::vector<std::uint64_t> checksums(std::uint64_t count) const;
+};
+
+/// What a packed file needs besides itself.
+struct Surroundings {
+  std::map<std::string, InputFile> neighbours;        ///< The files that hold its shared tensors, by their paths.
+  std::map<std::uint64_t, FoundTensor> base_tensors;  ///< By the stored offset of the segment that needs each.
+};
 
 struct PackedFile {
   const Source& source;
   const Index& index;
-  /// Opened for this file. It may be null if the file has no base and shares nothing, or for `check_stored_bytes`.
+  /// It may be null if the file has no base and shares nothing, or for `check_stored_bytes`.
   const Surroundings* surroundings = nullptr;
+
+  /// The base's chunks for a segment, as pieces that are checked against the checksums that the index has for them.
+  [[nodiscard]] std::vector<Piece> base_chunks(const Segment& segment, std::uint64_t first_chunk,
+                                               std::uint64_t end_chunk) const;
 
   /// The blob with the data of a segment that is not plain.
   [[nodiscard]] StoredBlob data_of(const Segment& segment) const;

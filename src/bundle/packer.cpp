@@ -6,129 +6,93 @@
 #include <algorithm>
 
 #include "bundle/limits.hpp"
-#include "bundle/packed_file.hpp"
 #include "bundle/text.hpp"
 #include "bundle/weights.hpp"
 
 namespace welter::bundle {
 namespace {
 
-/// Links need version 2 of the format, which is not worth less than this.
+/// The Hub's cache links equal files together, and a user who edits one small file does not expect another to change.
+/// So in a copy, links stay links only if that saves this much.
 constexpr std::uint64_t kLeastLinkedBytes = 1 << 16;
 
-void refuse_packed_file(const Source& source) {
-  if (!looks_packed(source)) return;
-  try {
-    read_index(source);
-  } catch (const codec::Damaged&) {
-    return;  // Whatever it is, it round-trips as opaque bytes.
-  }
-  throw Error(source.name() + " is already packed");
-}
-
-void settle_links(Entries& entries, bool keeps_all) {
+Entries with_links_settled(Entries entries, Packer::Mode mode) {
   std::uint64_t linked_bytes = 0;
   for (const Entry& entry : entries) linked_bytes += entry.link == Link::none ? 0 : entry.original_bytes;
+  const bool keeps_links =
+      mode == Packer::Mode::in_place || (mode == Packer::Mode::copy && linked_bytes >= kLeastLinkedBytes);
   for (Entry& entry : entries) {
-    if (!keeps_all && linked_bytes < kLeastLinkedBytes) {
+    if (!keeps_links) {
       entry.link = Link::none;
     } else if (entry.link != Link::none && !is_named_config(entry.path)) {
       entry.storage = Storage::linked;
       entry.original_bytes = 0;
     }
   }
+  return entries;
 }
 
 }  // namespace
 
 Packer::Packer(Request request, const Job& job)
     : request_(std::move(request)),
-      is_folder_(bundle::is_folder(request_.source)),
-      listing_(list_source(request_, is_folder_)),
-      work_(job, total_original_bytes(listing_.entries)),
-      manifest_{std::move(listing_.entries)},
-      shared_(request_.is_in_place ? std::nullopt : std::optional(request_.source)) {
+      original_(request_.source, request_.mode == Mode::in_place ? Reach::own_files : Reach::for_copy),
+      entries_(with_links_settled(original_.listing().entries, request_.mode)),
+      work_(job, total_original_bytes(entries_)),
+      shared_(request_.mode == Mode::copy
+                  ? SharedTensors::Open([this](const std::string& path) { return original_.open(path); })
+                  : nullptr) {
+  if (request_.mode != Mode::in_place) original_.open_bases(request_.options.source_bases);
+  if (!request_.options.bases.empty()) delta_.emplace(request_.options.bases, original_, request_.replaced);
   check_headers();
-  if (!request_.bases.empty()) open_base();
-  for (const Entry& entry : manifest_.entries) {
-    if (entry.link == Link::none) continue;
-    other_names_.emplace(entry.target, entry.path);
-    manifest_.version = 2;
+  for (const Entry& entry : entries_) {
+    if (entry.link != Link::none) other_names_.emplace(entry.target, entry.path);
   }
-  if (!is_folder_) return;
-  for (const std::string& path : listing_.tools_own) {
-    if (path != kInPlaceName) work_.warn(shown(request_.source / path) + " is a tool's own, and no part of the bundle");
+  for (const std::string& warning : original_.warnings()) work_.warn(warning);
+  if (delta_) {
+    for (const std::string& failure : delta_->base().failures()) work_.warn("in the base, " + failure);
   }
-  for (const std::string& sentence : missing_shards(request_.source, manifest_.entries)) work_.warn(sentence);
+  if (!original_.is_folder()) return;
+  for (const LeftOut& left_out : original_.listing().left_out) leave_out(left_out.path, left_out.reason);
+  for (const std::string& sentence : missing_shards(request_.source, entries_)) work_.warn(sentence);
 }
 
-Listing Packer::list_source(const Request& request, bool is_folder) {
-  const fs::path& source = request.source;
-  const bool is_in_place = request.is_in_place;
-  Listing listing;
-  if (!is_folder) {
-    listing.entries = {{source.filename(), Storage::copied, false, InputFile(source).size()}};
-    if (fs::is_symlink(source)) listing.other_links = {source.filename()};
-  } else if (is_bundle_folder(source)) {
-    throw Error(fmt::format("{} is already a bundle: it has a {}", shown(source), kManifestName));
-  } else {
-    if (!is_in_place) refuse_partly_packed(source);
-    listing = list_folder(source);
-    settle_links(listing.entries, is_in_place);
-  }
-  if (is_in_place && !listing.other_links.empty()) {
-    throw Error(fmt::format("{} cannot be packed in place, since {} is a link to a folder or to a file elsewhere",
-                            shown(source), printable(listing.other_links[0])));
-  }
-  return listing;
+void Packer::leave_out(const std::string& path, std::string_view reason) {
+  left_out_.insert(path);
+  work_.warn(fmt::format("{} {}, and is left out of the bundle", shown(original_.path_of(path)), reason));
 }
 
-fs::path Packer::path_of(const Entry& entry) const {
-  return is_folder_ ? request_.source / entry.path : request_.source;
-}
-
-void Packer::check_headers() const {
-  const bool is_resumed = request_.is_in_place && is_folder_ && is_present(request_.source / kInPlaceName);
-  bool has_match = request_.only.empty();
-  for (const Entry& entry : manifest_.entries) {
-    if (entry.storage == Storage::folder) continue;
-    const InputFile file(path_of(entry));
-    if (!is_resumed) refuse_packed_file(file);
-    if (has_match) continue;
+void Packer::check_headers() {
+  const std::vector<std::string>& only = request_.options.only;
+  if (only.empty() && !delta_) return;
+  bool has_match = only.empty();
+  for (const Entry& entry : entries_) {
+    if (!entry.has_own_bytes()) continue;
+    Header header;
     try {
-      const std::vector<std::byte> preamble = read_preamble(file);
-      has_match =
-          std::ranges::any_of(parse_header(preamble, file.size() - preamble.size()).tensors,
-                              [&](const HeaderTensor& tensor) { return is_chosen(tensor.name, request_.only); });
+      // A packed file has its original header at hand, even without its base.
+      const TensorFile* packed = original_.packed(entry.path);
+      header = packed != nullptr ? packed->header
+                                 : TensorFile::of_unpacked("", InputFile(original_.path_of(entry.path))).header;
     } catch (const NotSafetensors&) {
       continue;
+    }
+    for (const HeaderTensor& tensor : header.tensors) {
+      if (!is_chosen(tensor.name, only)) continue;
+      has_match = true;
+      if (delta_) delta_->match(tensor, entry.path);
     }
   }
   if (!has_match) {
     throw Error(fmt::format("no tensor's name matches {}; a glob covers the whole name, as \"*.mlp.*\" does",
-                            in_quotes(fmt::format("{}", fmt::join(request_.only, "\" or \"")))));
+                            in_quotes(fmt::format("{}", fmt::join(only, "\" or \"")))));
   }
-}
-
-void Packer::open_base() {
-  const auto finder = std::make_shared<BaseFinder>(request_.bases);
-  base_ = finder->first();
-  for (const fs::path& used : finder->found()) {
-    if (!is_inside(used, request_.source)) continue;
-    throw Error(fmt::format("the base, {}, is part of the source: the bundle would need what it is meant to replace",
-                            shown(used)));
-  }
-  if (is_inside(request_.destination, base_->path())) {
-    throw Error(fmt::format("{} lies inside the base, {}, and would change it: choose a place outside it",
-                            shown(request_.destination), shown(base_->path())));
-  }
-  base_name_ = base_->name_from(folder_of(request_.destination));
 }
 
 std::vector<Entry*> Packer::files() {
   std::vector<Entry*> files;
-  for (Entry& entry : manifest_.entries) {
-    if (entry.storage != Storage::folder && entry.storage != Storage::linked) files.push_back(&entry);
+  for (Entry& entry : entries_) {
+    if (entry.has_own_bytes()) files.push_back(&entry);
   }
   // Weights that load come first, so that they share nothing with those that users leave out of downloads. A config
   // is marked only if weights beside it were packed, so configs come last.
@@ -149,71 +113,73 @@ bool Packer::is_bulk_data(const Entry& entry) const {
          std::ranges::none_of(names, [](const fs::path& name) { return name.extension() == ".json"; });
 }
 
-std::optional<FilePacker> Packer::choose_packer(const InputFile& file, const Entry& entry) {
+std::optional<FilePacker> Packer::choose_packer(const Source& file, const Entry& entry) {
   try {
-    return FilePacker::of_tensors(file, request_.only, work_);
+    return FilePacker::of_tensors(file, request_.options.only, work_);
   } catch (const NotSafetensors& cause) {
-    if (is_named_safetensors(entry.path) || !is_folder_) {
+    if (is_named_safetensors(entry.path)) {
       work_.warn(fmt::format("{} is stored as opaque bytes, since it cannot be read as safetensors: {}", file.name(),
                              cause.what()));
     }
   }
-  if (is_folder_ && !(request_.only.empty() && is_bulk_data(entry))) return std::nullopt;
-  if (is_folder_ && !is_named_safetensors(entry.path)) {
-    if (find_entry(manifest_.entries, (fs::path(entry.path).parent_path() / "trainer_state.json").native()) !=
-        nullptr) {
-      work_.warn(file.name() + " is copied, so that training can resume from the bundle; it can be packed on its own");
-      return std::nullopt;
-    }
-    work_.warn(file.name() + " is stored as opaque bytes: it is not safetensors, so only torch.load reads it packed");
+  if (original_.is_folder() && !(request_.options.only.empty() && is_bulk_data(entry))) return std::nullopt;
+  if (!is_named_safetensors(entry.path)) {
+    work_.warn(file.name() +
+               " is packed as opaque bytes, since it is not in the safetensors format: unpack it before " +
+               "use, unless you read it with torch.load after `import welter.torch`");
   }
   return FilePacker::of_opaque_bytes(file, work_);
 }
 
 std::optional<Index> Packer::add(Entry& entry, const std::function<void(const Fill&)>& create) {
-  const InputFile file(path_of(entry));
-  entry.original_bytes = file.size();
+  const std::shared_ptr<const Source> file = original_.open(entry.path);
+  entry.original_bytes = file->size();
   std::optional<Index> index;
-  if (std::optional<FilePacker> packer = choose_packer(file, entry)) {
-    if (is_folder_) packer->share(entry.path, shared_, work_);
-    if (base_) {
-      packer->use_base(*base_, [&] {
-        if (!is_folder_) base_name_.sha256 = base_->sha256(work_);
-        return base_name_;
-      });
+  if (std::optional<FilePacker> packer = choose_packer(*file, entry)) {
+    if (original_.is_folder()) packer->set_path(request_.prefix + entry.path);
+    if (original_.is_folder() && request_.options.share) packer->share(shared_, work_);
+    if (delta_) {
+      packer->use_base([&](const HeaderTensor& tensor) { return delta_->match(tensor, entry.path); },
+                       base_places_for(entry));
     }
     entry.storage = Storage::opaque;
     create([&](const Sink& sink) {
       note_packed(entry, index.emplace(std::move(*packer).write(sink, work_)));
-      file.require_unchanged();
+      file->require_unchanged();
     });
     return index;
   }
 
   std::optional<EditedConfig> edited;
   if (is_named_config(entry.path) && folders_with_tensors_.contains(fs::path(entry.path).parent_path())) {
-    std::vector<std::byte> scratch;
-    if (file.size() <= kMaxConfigBytes / 2) {
-      edited = mark_config(codec::text_of(file.view(0, file.size(), scratch)), files_version_);
-    }
+    if (file->size() <= kMaxConfigBytes / 2) edited = mark_config(file->read_all());
     if (!edited)
-      work_.warn(file.name() +
+      work_.warn(file->name() +
                  " is not a JSON object of at most 32 MiB, so it is copied without a quantization_config");
   }
-  const MemorySource marked(codec::bytes_of(edited ? std::string_view(edited->text) : ""), file.name());
-  const Source& stored = edited ? static_cast<const Source&>(marked) : file;
+  const MemorySource marked(codec::bytes_of(edited ? std::string_view(edited->text) : ""), file->name());
+  const Source& stored = edited ? marked : *file;
   entry.storage = edited ? Storage::edited : Storage::copied;
   entry.stored_bytes = stored.size();
   if (edited) entry.insertions = edited->insertions;
   create([&](const Sink& sink) { entry.checksum = copy_file(stored, sink, work_); });
-  file.require_unchanged();
+  file->require_unchanged();
   return std::nullopt;
+}
+
+std::vector<std::string> Packer::base_places_for(const Entry& entry) {
+  const fs::path& bundle = request_.options.final_path.empty() ? request_.destination : request_.options.final_path;
+  const fs::path folder = original_.is_folder() ? (bundle / entry.path).parent_path() : folder_of(bundle);
+  const fs::path& base = delta_.value().base().path();
+  std::vector<std::string> places = places_to_store(base, folder);
+  if (!places.empty()) return places;
+  assumed_base_ = folder_of(bundle) / (is_folder(base) ? resolved(base) : base).filename();
+  return {assumed_base_.lexically_relative(resolved(folder))};
 }
 
 void Packer::note_packed(Entry& entry, const Index& index) {
   entry.describe(index);
-  files_version_ = std::max(files_version_, index.seal.version);
-  if (index.base) manifest_.base = index.base;
+  if (index.base && index.base->sha256) base_hashes_[entry.path] = *index.base->sha256;
   if (index.is_opaque()) return;
   folders_with_tensors_.insert(fs::path(entry.path).parent_path());
   for (auto [other, end] = other_names_.equal_range(entry.path); other != end; ++other) {
@@ -221,26 +187,41 @@ void Packer::note_packed(Entry& entry, const Index& index) {
   }
 }
 
-void Packer::adopt(Entry& entry, const InputFile& file, const Index& index) {
-  if (index.base && !(base_ && base_->seems_to_be(*index.base))) {
-    throw Error(file.name() + " was packed against another base: go on with the same --base as before");
+void Packer::adopt(Entry& entry, const TensorFile& file) {
+  note_packed(entry, file.index.value());
+  for (const Segment& segment : file.index.value().segments) {
+    if (!request_.options.share || segment.kind != Segment::Kind::blob) continue;
+    naming_damage(file.file.name(), [&] {
+      shared_.add(request_.prefix + entry.path, 0, segment, file.packed().data_of(segment).chunks());
+    });
   }
-  note_packed(entry, index);
-  for (const Segment& segment : index.segments) {
-    if (segment.kind == Segment::Kind::blob)
-      shared_.add(entry.path, 0, segment, PackedFile{file, index}.data_of(segment).chunks());
-  }
-  work_.advance(file.size());
+  work_.advance(entry.original_bytes);
 }
 
 void Packer::finish() {
-  manifest_.version = std::max(manifest_.version, files_version_);
-  if (manifest_.base && !manifest_.base->sha256) manifest_.base->sha256 = base_->sha256(work_);
-  if (base_ && !manifest_.base) {
-    work_.warn(fmt::format("no tensor is smaller as a difference from {}, so the bundle does not need it",
-                           shown(base_->path())));
-  }
+  std::erase_if(entries_, [&](const Entry& entry) {
+    return left_out_.contains(entry.path) || (entry.link != Link::none && left_out_.contains(entry.target));
+  });
   work_.advance(0);
+  if (!delta_) return;
+  delta_->require_unchanged();
+  const std::string base = shown(delta_->base().path());
+  if (base_hashes_.empty()) {
+    work_.warn(fmt::format("no tensor is smaller as a difference from {}, so the bundle does not need it", base));
+  } else if (!assumed_base_.empty()) {
+    work_.warn(
+        fmt::format("a delta stores no absolute path, and none other leads to {}: name it with --base when you "
+                    "read the delta, or make {} a link to it",
+                    base, shown(assumed_base_)));
+  }
+}
+
+Report Packer::report(std::uint64_t manifest_bytes) const {
+  std::vector<Sha256> hashes;
+  for (const auto& [path, hash] : base_hashes_) hashes.push_back(hash);
+  Report report = report_of(entries_, manifest_bytes, hashes, work_);
+  report.left_out.assign(left_out_.begin(), left_out_.end());
+  return report;
 }
 
 }  // namespace welter::bundle

@@ -1,32 +1,36 @@
-// Deciding how each file of a model is stored, and producing its bytes. Where they go is the caller's matter.
+// Deciding how each file of a model is stored, and producing its bytes. The caller decides where they go.
 #pragma once
 
 #include <set>
 
-#include "bundle/base.hpp"
 #include "bundle/file_packer.hpp"
-#include "bundle/manifest.hpp"
-#include "bundle/walk.hpp"
+#include "bundle/new_delta.hpp"
+#include "bundle/original.hpp"
 
 namespace welter::bundle {
 
 class Packer {
  public:
+  enum class Mode {
+    copy,      ///< The source stays, and may be a bundle itself.
+    in_place,  ///< The source's files are replaced, and those that are packed already stay as they are.
+    save,      ///< The source is a temporary folder, whose files are going to replace others in the destination.
+  };
+
   struct Request {
     fs::path source;
     fs::path destination;
-    std::vector<std::string> only;
-    Bases bases;
-    bool is_in_place;
+    PackOptions options;
+    Mode mode = Mode::copy;
+    std::string prefix{};              ///< Where the source lies in a larger bundle: empty, or ending in a slash.
+    std::vector<fs::path> replaced{};  ///< When saving: the files that are going to be replaced or deleted.
   };
 
   /// Lists the source, opens the base, and refuses what can be seen from headers, before hours are spent on the rest.
   Packer(Request request, const Job& job);
 
-  [[nodiscard]] bool is_folder() const { return is_folder_; }
-  [[nodiscard]] fs::path path_of(const Entry& entry) const;
-  [[nodiscard]] const Manifest& manifest() const { return manifest_; }
-  [[nodiscard]] const std::shared_ptr<Base>& base() const { return base_; }
+  [[nodiscard]] const Original& original() const { return original_; }
+  [[nodiscard]] const Entries& entries() const { return entries_; }
   Work& work() { return work_; }
 
   /// The files that have bytes of their own, in the order that they must be added.
@@ -35,32 +39,33 @@ class Packer {
   /// Sets the entry's storage, and then has `create` run the function that writes the stored file and completes the
   /// entry. Returns a packed file's index.
   std::optional<Index> add(Entry& entry, const std::function<void(const Fill&)>& create);
-  /// Takes a file that an earlier run has packed in place.
-  void adopt(Entry& entry, const InputFile& file, const Index& index);
+  /// Takes a file that is packed already as it is.
+  void adopt(Entry& entry, const TensorFile& file);
+  /// Keeps a file, and the links to it, out of the bundle after all.
+  void leave_out(const std::string& path, std::string_view reason);
 
   /// After the last file.
   void finish();
+  [[nodiscard]] Report report(std::uint64_t manifest_bytes) const;
 
  private:
-  static Listing list_source(const Request& request, bool is_folder);
-  void check_headers() const;
-  void open_base();
-  std::optional<FilePacker> choose_packer(const InputFile& file, const Entry& entry);
+  void check_headers();
+  std::optional<FilePacker> choose_packer(const Source& file, const Entry& entry);
   [[nodiscard]] bool is_bulk_data(const Entry& entry) const;
+  std::vector<std::string> base_places_for(const Entry& entry);
   void note_packed(Entry& entry, const Index& index);
 
   Request request_;
-  bool is_folder_;
-  Listing listing_;
+  Original original_;
+  Entries entries_;
   Work work_;
-  Manifest manifest_;
-  std::shared_ptr<Base> base_;
-  BaseName base_name_;
+  std::optional<NewDelta> delta_;
+  fs::path assumed_base_;  ///< Where the delta says that its base is, if it cannot say where it really is.
   SharedTensors shared_;
-  /// For a file that links lead to, their paths.
-  std::multimap<std::string, std::string> other_names_;
+  std::multimap<std::string, std::string> other_names_;  ///< For a file that links lead to, their paths.
   std::set<fs::path> folders_with_tensors_;
-  std::uint32_t files_version_ = 1;
+  std::map<std::string, Sha256> base_hashes_;  ///< Of the files that became deltas.
+  std::set<std::string> left_out_;
 };
 
 }  // namespace welter::bundle

@@ -11,7 +11,7 @@ namespace welter::bundle {
 namespace {
 
 /// A chain of bases is decoded from its far end, each over the one before, so any length takes the same memory.
-Bytes decode(const Piece& piece, MutableBytes room) {  // NOLINT(misc-no-recursion): no deeper than kMaxChain.
+Bytes decode(const Piece& piece, MutableBytes room) {  // NOLINT(misc-no-recursion): no deeper than kMaxChainRead.
   thread_local std::vector<std::byte> stored_scratch;
   thread_local std::vector<std::byte> original_scratch;
   const bool is_raw = piece.codec == codec::Codec::raw;

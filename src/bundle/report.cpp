@@ -12,6 +12,7 @@ nlohmann::ordered_json json_of(const Report& report) {
   if (!report.base_sha256.empty()) json["base_sha256"] = report.base_sha256;
   if (!report.changes.empty()) json["changes"] = report.changes;
   if (!report.losses.empty()) json["losses"] = report.losses;
+  if (!report.left_out.empty()) json["left_out"] = report.left_out;
   json["files"] = nlohmann::ordered_json::array();
   for (const FileReport& file : report.files) {
     json["files"].push_back({{"path", file.path},

@@ -152,7 +152,8 @@ std::vector<std::byte> read_preamble(const Source& source) {
   const Bytes start = source.view(0, kLengthBytes, preamble);
   if (codec::text_of(start) == "version ") throw NotSafetensors("it is a Git LFS pointer, not the weights");
   const auto length = codec::load<std::uint64_t>(start.data());
-  if (length > kMaxHeaderBytes) throw NotSafetensors(fmt::format("its header claims over {} bytes", kMaxHeaderBytes));
+  if (length > kMaxHeaderBytes)
+    throw NotSafetensors("it does not start with the length of a header, which is at most 100,000,000 bytes");
   if (length > source.size() - kLengthBytes) throw NotSafetensors("it is cut off inside its header");
   preamble.resize(kLengthBytes + length);
   source.read(0, preamble);
@@ -160,6 +161,7 @@ std::vector<std::byte> read_preamble(const Source& source) {
 }
 
 Header parse_header(Bytes preamble, std::optional<std::uint64_t> data_bytes) {
+  const bool is_stored = !data_bytes;
   if (preamble.size() < kLengthBytes) throw NotSafetensors("it is too short to have a header");
   const std::string_view text = codec::text_of(preamble.subspan(kLengthBytes));
   // The JSON parser would pass over both.
@@ -168,6 +170,9 @@ Header parse_header(Bytes preamble, std::optional<std::uint64_t> data_bytes) {
   HeaderParser parser;
   Json::sax_parse(text, &parser);
   Header header = parser.take();
+  for (HeaderTensor& tensor : header.tensors) {
+    if (is_stored && (tensor.type.dtype == kIndexDtype || tensor.type.dtype == kBlobDtype)) tensor.type.dtype = "U8";
+  }
   drop_repeated_names(header.tensors);
   std::ranges::stable_sort(header.tensors, {},
                            [](const HeaderTensor& tensor) { return std::pair(tensor.begin, tensor.end); });

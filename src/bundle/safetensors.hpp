@@ -9,6 +9,13 @@ namespace welter::bundle {
 /// The header's length, which comes before it.
 inline constexpr std::uint64_t kLengthBytes = 8;
 
+// The dtypes of a packed file's first entry and of its blobs. A reader that does not know bundles rejects them, and
+// prints the first that it meets.
+inline constexpr std::string_view kIndexDtype =
+    "This file was packed by Welter: restore it with `welter unpack`, or install Welter and use `welter run PROGRAM` "
+    "or `import welter.torch`";
+inline constexpr std::string_view kBlobDtype = "welter unpack";
+
 /// Why a file is not safetensors, as a clause.
 class NotSafetensors : public Error {
  public:
@@ -31,7 +38,7 @@ struct Header {
 std::vector<std::byte> read_preamble(const Source& source);
 
 /// Accepts what the safetensors library does, within limits.hpp. Throws `NotSafetensors`.
-/// Without `data_bytes`, the data may end anywhere.
+/// Without `data_bytes` it reads a packed file's stored header: the data may end anywhere, and blobs count as U8.
 Header parse_header(Bytes preamble, std::optional<std::uint64_t> data_bytes);
 
 /// Appends `"name":{...}` to JSON text.

@@ -62,8 +62,8 @@ const Segment* SharedTensors::find(const Source& source, std::uint64_t offset, s
   const auto found = by_all_chunks_.find({bytes, checksum_of(checksums)});
   if (found == by_all_chunks_.end()) return nullptr;
   const Stored& stored = found->second;
-  const bool is_same = !source_folder_ || have_same_bytes(InputFile(*source_folder_ / stored.segment.place.path),
-                                                          stored.source_offset, source, offset, bytes, work);
+  const bool is_same =
+      !open_ || have_same_bytes(*open_(stored.segment.place.path), stored.source_offset, source, offset, bytes, work);
   return is_same ? &stored.segment : nullptr;
 }
 

@@ -14,9 +14,12 @@ bool have_same_bytes(const Source& left, std::uint64_t left_offset, const Source
 
 class SharedTensors {
  public:
-  /// Matches are compared with the earlier file in `source_folder`, byte for byte. Without one, the caller must check
-  /// the packed file against its original.
-  explicit SharedTensors(std::optional<fs::path> source_folder) : source_folder_(std::move(source_folder)) {}
+  /// Gives the original of an earlier file.
+  using Open = std::function<std::shared_ptr<const Source>(const std::string& path)>;
+
+  /// Matches are compared with the earlier file, byte for byte. Without `open`, the caller must check the packed file
+  /// against its original.
+  explicit SharedTensors(Open open) : open_(std::move(open)) {}
 
   /// Offers a segment of the file at `path`, if it holds data and is large enough.
   void add(const std::string& path, std::uint64_t source_offset, const Segment& segment,
@@ -33,7 +36,7 @@ class SharedTensors {
     std::uint64_t source_offset;
   };
 
-  std::optional<fs::path> source_folder_;
+  Open open_;
   std::set<Key> first_chunks_;
   std::map<Key, Stored> by_all_chunks_;
 };

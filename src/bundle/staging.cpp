@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "bundle/manifest.hpp"
 #include "bundle/text.hpp"
 #include "codec/dispatch.hpp"
 
@@ -33,26 +34,41 @@ fs::path checked_destination(const fs::path& source, fs::path destination) {
     throw Error(
         fmt::format("{} is inside the source, {}: choose a place outside it", shown(destination), shown(source)));
   }
+  if (is_inside(source, partial_folder_of(destination)))
+    throw Error(shown(source) + " is what an interrupted run left, and is incomplete");
   fs::create_directories(parent_of(destination), failure);
   if (failure) throw_system_error("create the folder", parent_of(destination), failure.value());
   return destination;
 }
 
-Descriptor claim(const fs::path& sibling, const fs::path& source, const fs::path& destination) {
-  if (is_inside(source, sibling)) throw Error(shown(source) + " is what an interrupted run left, and is incomplete");
-  if (mkdir(sibling.c_str(), 0777) != 0) {
-    if (errno != EEXIST) throw_system_error("create", destination);
-    struct stat status = {};
-    if (lstat(sibling.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != geteuid()) {
-      throw Error(
-          fmt::format("cannot create {}: {} is in the way, and is not yours", shown(destination), shown(sibling)));
-    }
+void create_own_folder(const fs::path& folder, const fs::path& subject) {
+  if (mkdir(folder.c_str(), 0700) == 0) return;
+  if (errno != EEXIST) throw_system_error("write", subject);
+  struct stat status = {};
+  if (lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != geteuid())
+    throw Error(fmt::format("cannot write {}: {} is in the way, and is not yours", shown(subject), shown(folder)));
+}
+
+Descriptor open_lock(const fs::path& folder, const fs::path& subject) {
+  create_own_folder(folder, subject);
+  try {
+    return {folder / kLockName, O_RDWR | O_CREAT | O_NOFOLLOW, "create", 0600};
+  } catch (const Error&) {
+    rmdir(folder.c_str());
+    throw;
   }
-  Descriptor lock = take_lock(sibling / kLockName, destination);
+}
+
+/// Removes all but the lock. Returns the first error.
+std::error_code clear(const fs::path& folder) {
   std::error_code failure;
-  fs::remove_all(sibling / kOutputName, failure);
-  if (failure) throw_system_error("clear", sibling, failure.value());
-  return lock;
+  std::vector<fs::path> children;
+  for (fs::directory_iterator child(folder, failure); child != fs::directory_iterator(); child.increment(failure))
+    children.push_back(child->path());
+  for (const fs::path& child : children) {
+    if (!failure && child.filename() != kLockName) fs::remove_all(child, failure);
+  }
+  return failure;
 }
 
 /// Returns errno, or 0.
@@ -87,16 +103,24 @@ fs::path partial_folder_of(const fs::path& destination) {
   return parent_of(destination) / fmt::format(".welter-partial-{:016x}", name_checksum);
 }
 
-Descriptor take_lock(const fs::path& path, const fs::path& subject) {
-  Descriptor lock(path, O_RDWR | O_CREAT | O_NOFOLLOW, "create", 0600);
+WorkFolder::WorkFolder(fs::path path, const fs::path& subject)
+    : path_(std::move(path)), lock_(open_lock(path_, subject)) {
   // Some network file systems have no locks, and fail in other ways; writing goes ahead there. A lock on a file that
   // its last holder has just removed is no lock.
   struct stat status = {};
-  if ((flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) || fstat(lock.get(), &status) != 0 ||
+  if ((flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) || fstat(lock_.get(), &status) != 0 ||
       status.st_nlink == 0) {
     throw Error(shown(subject) + " is being written by another process");
   }
-  return lock;
+  if (const std::error_code failure = clear(path_)) throw_system_error("clear", path_, failure.value());
+}
+
+WorkFolder::~WorkFolder() {
+  clear(path_);
+  // The lock goes last, and the folder only if it is empty, since from then on both may be another run's.
+  unlink((path_ / kLockName).c_str());
+  { const Descriptor closing = std::move(lock_); }
+  rmdir(path_.c_str());
 }
 
 void replace_file(const fs::path& from, const fs::path& to) {
@@ -106,37 +130,36 @@ void replace_file(const fs::path& from, const fs::path& to) {
 
 Staging::Staging(const fs::path& source, const fs::path& destination)
     : destination_(checked_destination(source, destination)),
-      sibling_(partial_folder_of(destination_)),
-      lock_(claim(sibling_, source, destination_)) {}
+      sibling_(partial_folder_of(destination_), destination_),
+      output_(sibling_.path() / kOutputName) {}
 
-Staging::~Staging() {
-  // The lock goes last, and the folder only if it is empty, since from then on both may be another run's.
-  std::error_code ignored;
-  fs::remove_all(sibling_ / kOutputName, ignored);
-  fs::remove(sibling_ / kLockName, ignored);
-  { const Descriptor closing = std::move(lock_); }
-  fs::remove(sibling_, ignored);
+void Staging::add_folder(const std::string& path, const Permissions& permissions) {
+  // Its owner must be able to fill it, and to delete it.
+  Permissions usable = permissions;
+  usable.mode |= 0700;
+  const fs::path& folder = folders_.emplace_back(under(output_, path));
+  if (mkdir(folder.c_str(), usable.creation_mode()) != 0) throw_system_error("create", under(destination_, path));
+  usable.apply(Descriptor(folder, O_RDONLY | O_DIRECTORY, "open").get());
 }
 
-void Staging::add_folder(const std::string& path) {
-  const fs::path& folder = folders_.emplace_back(under(sibling_ / kOutputName, path));
-  if (mkdir(folder.c_str(), 0777) != 0) throw_system_error("create", under(destination_, path));
+void Staging::add_file(const std::string& path, const Permissions& permissions, const Fill& fill) {
+  create_file(under(output_, path), under(destination_, path), permissions, fill);
 }
 
-void Staging::add_file(const std::string& path, bool is_executable, const Fill& fill) {
-  create_file(under(sibling_ / kOutputName, path), under(destination_, path), is_executable, fill);
+void Staging::add_copy(const std::string& path, const std::string& original, Work& work) {
+  Work aside = work.aside();
+  add_file(path, Permissions::for_copy_of(output_ / original),
+           [&](const Sink& sink) { copy_file(InputFile(output_ / original), sink, aside); });
 }
 
 bool Staging::add_link(const std::string& path, const std::string& target, bool is_symbolic) {
-  const fs::path root = sibling_ / kOutputName;
-  if (!is_symbolic) return link((root / target).c_str(), (root / path).c_str()) == 0;
   const fs::path relative = fs::path(target).lexically_relative(fs::path(path).parent_path());
-  return symlink(relative.c_str(), (root / path).c_str()) == 0;
+  return create_link(output_ / path, is_symbolic ? relative : output_ / target, is_symbolic);
 }
 
 void Staging::publish() {
   std::ranges::for_each(folders_, sync_folder);
-  const int failure = rename_without_replacing(sibling_ / kOutputName, destination_, !folders_.empty());
+  const int failure = rename_without_replacing(output_, destination_, !folders_.empty());
   if (failure == EEXIST) throw_exists(destination_);
   if (failure != 0) throw_system_error("create", destination_, failure);
   sync_folder(parent_of(destination_));

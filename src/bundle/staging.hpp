@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bundle/file.hpp"
+#include "bundle/work.hpp"
 
 namespace welter::bundle {
 
@@ -11,11 +12,24 @@ void refuse_existing(const fs::path& destination);
 /// The hidden sibling in which a destination is prepared.
 fs::path partial_folder_of(const fs::path& destination);
 
-/// Creates and locks a file. Throws if another process is writing `subject`.
-Descriptor take_lock(const fs::path& path, const fs::path& subject);
-
 /// In one step, and on the disk when it returns.
 void replace_file(const fs::path& from, const fs::path& to);
+
+/// A private, locked folder for files that are not complete yet. It starts empty, whatever a killed run left in it.
+class WorkFolder {
+ public:
+  /// Throws if another process is writing `subject` through it.
+  WorkFolder(fs::path path, const fs::path& subject);
+  WorkFolder(const WorkFolder&) = delete;
+  WorkFolder& operator=(const WorkFolder&) = delete;
+  ~WorkFolder();
+
+  [[nodiscard]] const fs::path& path() const { return path_; }
+
+ private:
+  fs::path path_;
+  Descriptor lock_;
+};
 
 /// Output is built inside a hidden sibling of its destination, and renamed into place when it is all on the disk.
 /// The sibling is locked while in use and named after the destination, so a rerun clears what a killed run left.
@@ -23,13 +37,12 @@ class Staging {
  public:
   /// Throws if the destination exists, lies inside `source`, or is being written by another process.
   Staging(const fs::path& source, const fs::path& destination);
-  Staging(const Staging&) = delete;
-  Staging& operator=(const Staging&) = delete;
-  ~Staging();
 
   // `path` is relative to the destination, and empty for the destination itself.
-  void add_folder(const std::string& path);
-  void add_file(const std::string& path, bool is_executable, const Fill& fill);
+  void add_folder(const std::string& path, const Permissions& permissions);
+  void add_file(const std::string& path, const Permissions& permissions, const Fill& fill);
+  /// Of a file that was added before.
+  void add_copy(const std::string& path, const std::string& original, Work& work);
   /// To a file that was added before. False if the file system has no such links.
   bool add_link(const std::string& path, const std::string& target, bool is_symbolic);
 
@@ -38,8 +51,8 @@ class Staging {
 
  private:
   fs::path destination_;
-  fs::path sibling_;
-  Descriptor lock_;
+  WorkFolder sibling_;
+  fs::path output_;
   std::vector<fs::path> folders_;
 };
 

@@ -4,9 +4,7 @@
 
 #include <algorithm>
 
-#include "bundle/base.hpp"
 #include "bundle/limits.hpp"
-#include "bundle/packed_file.hpp"
 #include "bundle/text.hpp"
 #include "bundle/walk.hpp"
 #include "bundle/weights.hpp"
@@ -44,132 +42,155 @@ std::optional<std::string> undo_line_endings(std::string_view text, const Entry&
 
 }  // namespace
 
-StoredBundle::StoredBundle(fs::path path, const std::shared_ptr<BaseFinder>& finder)
-    : path_(std::move(path)), is_single_file_(!is_folder(path_)) {
-  if (is_single_file_) {
-    const InputFile file(path_);
-    if (!looks_packed(file)) throw Error(file.name() + " is not a packed file, or is damaged at both ends");
-    const Index index = naming_damage(file.name(), [&] { return read_index(file); });
-    manifest_ = {{{path_.filename()}}, index.seal.version, index.base};
-    manifest_.entries[0].describe(index);
-    surroundings_ = std::make_shared<Surroundings>(root_of(path_, index), finder);
-    return;
-  }
-  refuse_partly_packed(path_);
-  if (!is_bundle_folder(path_))
-    throw Error(fmt::format("{} is not a bundle: its {} is missing", shown(path_), kManifestName));
-  const InputFile manifest(path_ / kManifestName);
-  manifest_ = read_manifest(manifest);
-  manifest_bytes_ = manifest.size();
-  surroundings_ = std::make_shared<Surroundings>(path_, finder);
-}
-
-StoredBundle::StoredBundle(fs::path path, Manifest manifest, const std::shared_ptr<BaseFinder>& finder)
+StoredBundle::StoredBundle(fs::path path, Manifest manifest, const Bases& bases)
     : path_(std::move(path)),
       is_single_file_(!is_folder(path_)),
       manifest_(std::move(manifest)),
-      surroundings_(std::make_shared<Surroundings>(path_, finder)) {}
+      finder_(std::make_unique<BaseFinder>(bases)) {}
+
+StoredBundle::StoredBundle(fs::path path, const Bases& bases) : StoredBundle(std::move(path), {}, bases) {
+  if (is_single_file_) {
+    const InputFile file(path_);
+    if (!looks_packed(file)) throw Error(file.name() + " is not a packed file, or is damaged at both ends");
+    manifest_.entries = {{path_.filename()}};
+    manifest_.entries[0].describe(naming_damage(file.name(), [&] { return read_index(file); }));
+  } else if (has_manifest(path_)) {
+    manifest_ = current_manifest(path_);
+    manifest_bytes_ = fs::file_size(path_ / kManifestName);
+  } else if (const auto part = part_of_bundle(path_)) {
+    take_part(*part);
+  } else {
+    take_loose_files();
+  }
+}
+
+void StoredBundle::take_part(const BundlePart& part) {
+  const Manifest whole = current_manifest(part.root);
+  const std::string prefix = part.path + '/';
+  for (Entry entry : whole.entries) {
+    if (!entry.path.starts_with(prefix)) continue;
+    const std::string path = entry.path.substr(prefix.size());
+    if (entry.target.starts_with(prefix)) {
+      entry.target.erase(0, prefix.size());
+    } else if (entry.storage == Storage::linked) {
+      outside_targets_[path] = part.root / entry.target;
+      entry = *find_entry(whole.entries, entry.target);
+    } else {
+      entry.link = Link::none;
+    }
+    entry.path = path;
+    manifest_.entries.push_back(std::move(entry));
+  }
+}
+
+void StoredBundle::take_loose_files() {
+  manifest_ = manifest_from_files(path_);
+  if (std::ranges::none_of(entries(), &Entry::is_packed))
+    throw Error(fmt::format("{} is not a bundle: its {} is missing", shown(path_), kManifestName));
+  for (const Entry& entry : entries()) {
+    if (entry.is_packed()) refuse_lost_manifest(path_, entry.path, open_packed(entry).index.value());
+  }
+}
 
 fs::path StoredBundle::path_of(const Entry& entry) const { return is_single_file_ ? path_ : path_ / entry.path; }
 
-const Entry& StoredBundle::holder_of(const Entry& entry) const {
-  return entry.storage == Storage::linked ? *find_entry(entries(), entry.target) : entry;
+fs::path StoredBundle::origin_of(const Entry& entry) const {
+  if (const auto outside = outside_targets_.find(entry.path); outside != outside_targets_.end()) return outside->second;
+  return entry.storage == Storage::linked ? path_ / entry.target : path_of(entry);
 }
 
-std::optional<Entry> StoredBundle::as_copy(const Entry& entry) const {
-  std::error_code ignored;
-  if (entry.storage != Storage::linked || !is_present(path_of(entry)) ||
-      fs::equivalent(path_of(entry), path_ / entry.target, ignored)) {
-    return std::nullopt;
-  }
-  Entry copy = holder_of(entry);
-  copy.path = entry.path;
-  return copy;
+Entry StoredBundle::stored_form(const Entry& entry) const {
+  if (entry.storage != Storage::linked) return entry;
+  Entry form = *find_entry(entries(), entry.target);
+  if (!is_present(path_of(entry))) return form;
+  form.path = entry.path;
+  // A change in place reaches the names of one file one after the other.
+  if (is_present(path_ / kInPlaceName)) catch_up(path_of(entry), form);
+  return form;
 }
 
-InputFile StoredBundle::open(const Entry& entry) const {
-  if (!is_present(path_of(entry))) {
-    throw Error(
-        fmt::format("{} is incomplete: {} is missing{}", shown(path_), printable(entry.path), advice_for(entry)));
+InputFile StoredBundle::open(const Entry& form) const {
+  if (!is_present(path_of(form))) {
+    throw Error(fmt::format("{} is incomplete: {} is missing{}", shown(path_), printable(form.path), advice_for(form)));
   }
-  InputFile file(path_of(entry));
-  if (file.size() != entry.stored_bytes) {
+  InputFile file(path_of(form));
+  if (file.size() != form.stored_bytes) {
     throw Error(fmt::format("{} is damaged or was edited: it has {} bytes, and had {} when it was packed{}",
-                            file.name(), file.size(), entry.stored_bytes, advice_for(entry)));
+                            file.name(), file.size(), form.stored_bytes, advice_for(form)));
   }
   return file;
 }
 
+TensorFile StoredBundle::open_packed(const Entry& entry) const {
+  const Entry form = stored_form(entry);
+  InputFile file = open(form);
+  Index index = naming_damage(file.name(), [&] { return read_entry_index(file, form); });
+  return TensorFile::of_index(entry.path, std::move(file), std::move(index), origin_of(entry));
+}
+
+const TensorFile& StoredBundle::ready(const Entry& entry) const {
+  auto known = ready_.find(entry.path);
+  if (known == ready_.end()) known = ready_.emplace(entry.path, open_packed(entry)).first;
+  finder_->open_for(known->second);
+  return known->second;
+}
+
 void StoredBundle::require_restorable(const Entry& entry, Work& work) const {
   if (entry.storage == Storage::folder) return;
-  if (const auto copy = as_copy(entry)) {
+  const Entry form = stored_form(entry);
+  if (form.is_packed()) {
+    static_cast<void>(ready(entry));
+  } else if (form.stored_bytes <= kMaxConfigBytes) {
     Work aside = work.aside();
-    check_stored_bytes(*copy, aside);
-  }
-  const Entry& holder = holder_of(entry);
-  if (holder.is_packed()) {
-    const InputFile file = open(holder);
-    surroundings_->open_for(file, naming_damage(file.name(), [&] { return read_entry_index(file, holder); }));
-  } else if (holder.stored_bytes <= kMaxConfigBytes) {
-    Work aside = work.aside();
-    restore_side_file(holder, discard, aside);
+    restore_side_file(form, discard, aside);
   } else {
-    static_cast<void>(open(holder));
+    static_cast<void>(open(form));
   }
 }
 
-void StoredBundle::restore_side_file(const Entry& entry, const Sink& sink, Work& work) const {
+void StoredBundle::require_base_hash(const Entry& entry, Work& work) const {
+  if (entry.is_packed()) ready(entry).require_base_hash(work);
+}
+
+void StoredBundle::restore_side_file(const Entry& form, const Sink& sink, Work& work) const {
   const auto require_checksum = [&](std::uint64_t checksum) {
-    if (checksum == entry.checksum) return;
+    if (form.lacks_checksum || checksum == form.checksum) return;
     throw Error(
-        fmt::format("{} is damaged or was edited: it fails its checksum{}", shown(path_of(entry)), advice_for(entry)));
+        fmt::format("{} is damaged or was edited: it fails its checksum{}", shown(path_of(form)), advice_for(form)));
   };
-  if (entry.stored_bytes > kMaxConfigBytes) return require_checksum(copy_file(open(entry), sink, work));
-  std::vector<std::byte> scratch;
+  if (form.stored_bytes > kMaxConfigBytes) return require_checksum(copy_file(open(form), sink, work));
   std::optional<std::string> text;
-  if (is_present(path_of(entry))) {
-    const InputFile file(path_of(entry));
-    if (file.size() != entry.stored_bytes && file.size() <= 2 * entry.stored_bytes) {
-      text = undo_line_endings(codec::text_of(file.view(0, file.size(), scratch)), entry, work);
+  if (is_present(path_of(form))) {
+    const InputFile file(path_of(form));
+    if (file.size() != form.stored_bytes && file.size() <= 2 * form.stored_bytes) {
+      text = undo_line_endings(file.read_all(), form, work);
       if (text) work.warn(file.name() + " has other line endings than when it was packed; it is restored as it was");
     }
   }
   if (!text) {
-    text = codec::text_of(open(entry).view(0, entry.stored_bytes, scratch));
+    text = open(form).read_all();
     require_checksum(checksum_of(*text, work));
   }
-  sink(0, codec::bytes_of(
-              naming_damage(shown(path_of(entry)), [&] { return remove_insertions(*text, entry.insertions); })));
-  work.advance(entry.original_bytes);
+  sink(0,
+       codec::bytes_of(naming_damage(shown(path_of(form)), [&] { return remove_insertions(*text, form.insertions); })));
+  work.advance(form.original_bytes);
 }
 
 void StoredBundle::restore(const Entry& entry, const Sink& sink, Work& work) const {
-  const Entry& holder = holder_of(entry);
-  if (!holder.is_packed()) return restore_side_file(holder, sink, work);
-  const InputFile file = open(holder);
-  naming_damage(file.name(), [&] {
-    const Index index = read_entry_index(file, holder);
-    surroundings_->open_for(file, index);
-    PackedFile{file, index, surroundings_.get()}.restore(sink, work);
-  });
+  const Entry form = stored_form(entry);
+  if (!form.is_packed()) return restore_side_file(form, sink, work);
+  const TensorFile& file = ready(entry);
+  naming_damage(file.file.name(), [&] { file.packed().restore(sink, work); });
 }
 
 void StoredBundle::check_stored_bytes(const Entry& entry, Work& work) const {
-  if (entry.storage == Storage::linked) {
-    if (const auto copy = as_copy(entry)) check_stored_bytes(*copy, work);
-    return;
-  }
-  if (!entry.is_packed()) return restore_side_file(entry, discard, work);
-  const InputFile file = open(entry);
-  naming_damage(file.name(), [&] { PackedFile{file, read_entry_index(file, entry)}.check_stored_bytes(work); });
-}
-
-void StoredBundle::require_base_hash(Work& work) const {
-  if (!manifest_.base || !manifest_.base->sha256 || !surroundings_->has_base()) return;
-  Base& base = surroundings_->base();
-  if (base.sha256(work) == *manifest_.base->sha256) return;
-  throw Error(fmt::format("{} is damaged, or is not the base that {} was packed against: its SHA-256 is not {}",
-                          shown(base.path()), shown(path_), manifest_.base->hexadecimal()));
+  const Entry form = stored_form(entry);
+  std::error_code ignored;
+  // A link that still leads to its target is checked with that.
+  if (entry.storage == Storage::linked && fs::equivalent(path_of(form), path_ / entry.target, ignored)) return;
+  if (!form.is_packed()) return restore_side_file(form, discard, work);
+  const InputFile file = open(form);
+  naming_damage(file.name(), [&] { PackedFile{file, read_entry_index(file, form)}.check_stored_bytes(work); });
 }
 
 bool StoredBundle::passes_over(const Entry& entry, Work& work) const {
@@ -180,7 +201,7 @@ bool StoredBundle::passes_over(const Entry& entry, Work& work) const {
   return true;
 }
 
-void StoredBundle::warn_of_strays(Work& work) const {
+void StoredBundle::warn_of_unlisted(Work& work) const {
   if (is_single_file_) return;
   const auto warn_in = [&](const std::string& prefix) {
     std::error_code failure;
@@ -197,33 +218,77 @@ void StoredBundle::warn_of_strays(Work& work) const {
   for (const Entry& entry : entries()) {
     if (entry.storage == Storage::folder) warn_in(entry.path + '/');
   }
+  if (std::ranges::none_of(entries(), &Entry::lacks_checksum)) return;
+  work.warn(shown(path_) +
+            " is partly packed, or was moved out of a bundle, so only its packed files can be checked; " +
+            "`welter pack --in-place` makes it a whole bundle");
 }
 
-Report StoredBundle::report(const Work& work) const { return report_of(manifest_, manifest_bytes_, work); }
-
-std::optional<fs::path> enclosing_bundle(const fs::path& folder) {
-  for (fs::path root = fs::canonical(folder); root != root.root_path(); root = root.parent_path()) {
-    if (is_bundle_folder(root)) return root;
+void StoredBundle::for_each_delta(const std::function<void(const Index&, const fs::path&)>& use) const {
+  for (const Entry& entry : entries()) {
+    Index index;
+    if (entry.is_packed()) failure_of([&] { index = read_index_alone(InputFile(path_of(entry))); });
+    if (index.base) use(index, origin_of(entry));
   }
-  return std::nullopt;
+}
+
+std::vector<BasePlace> StoredBundle::base_places() const {
+  std::vector<BasePlace> places;
+  for_each_delta([&](const Index& index, const fs::path& origin) {
+    for (BasePlace& place : places_of_base(index, origin)) {
+      if (std::ranges::count(places, place.path, &BasePlace::path) == 0) places.push_back(std::move(place));
+    }
+  });
+  return places;
+}
+
+Report StoredBundle::report(const Work& work) const {
+  std::vector<Sha256> hashes;
+  if (manifest_.base_sha256) hashes.push_back(*manifest_.base_sha256);
+  for_each_delta([&](const Index& index, const fs::path& /*origin*/) {
+    if (const auto& hash = index.base.value().sha256) hashes.push_back(*hash);
+  });
+  return report_of(entries(), manifest_bytes_, hashes, work);
+}
+
+std::optional<Manifests::Listed> Manifests::find(const fs::path& file) {
+  const fs::path folder = folder_of(file);
+  const std::optional<fs::path> root = enclosing_bundle(folder);
+  if (!root) return std::nullopt;
+  const StoredBundle& bundle = bundles_.try_emplace(*root, *root, Bases()).first->second;
+  const Entry* entry = find_entry(bundle.entries(), (folder / file.filename()).lexically_relative(*root).native());
+  return entry != nullptr && entry->storage != Storage::folder ? std::optional(Listed{&bundle, entry}) : std::nullopt;
 }
 
 }  // namespace bundle
 
+std::optional<PackedKind> packed_kind(const std::filesystem::path& path) {
+  std::optional<PackedKind> kind;
+  std::error_code ignored;
+  // Opening a pipe would disturb its writer.
+  if (!std::filesystem::is_regular_file(path, ignored)) return kind;
+  bundle::failure_of([&] {
+    const bundle::InputFile file(path);
+    if (looks_packed(file)) kind = starts_as_opaque(file) ? PackedKind::opaque : PackedKind::tensors;
+  });
+  return kind;
+}
+
 bool is_bundle(const std::filesystem::path& path) {
-  return bundle::is_folder(path) ? bundle::is_bundle_folder(path) : looks_packed(bundle::InputFile(path));
+  if (!bundle::is_folder(path)) return looks_packed(bundle::InputFile(path));
+  if (bundle::has_manifest(path)) return true;
+  if (!bundle::part_of_bundle(path)) return false;
+  const bundle::StoredBundle part(path, {});
+  return std::ranges::any_of(part.entries(), [&](const bundle::Entry& entry) {
+    return part.stored_form(entry).is_packed() && packed_kind(part.path_of(entry)).has_value();
+  });
 }
 
 std::vector<std::filesystem::path> base_places(const std::filesystem::path& bundle) {
-  if (!is_bundle(bundle)) return {};
-  const bundle::StoredBundle stored(bundle, nullptr);
-  std::vector<std::filesystem::path> places;
-  if (!stored.manifest().base) return places;
-  for (const std::string& place : stored.manifest().base->places) {
-    const std::filesystem::path path = (stored.surroundings()->home() / place).lexically_normal();
-    if (places.empty() || places.back() != path) places.push_back(path);
-  }
-  return places;
+  std::vector<std::filesystem::path> paths;
+  if (!is_bundle(bundle)) return paths;
+  for (const bundle::BasePlace& place : bundle::StoredBundle(bundle, {}).base_places()) paths.push_back(place.path);
+  return paths;
 }
 
 }  // namespace welter

@@ -4,132 +4,14 @@
 
 #include <algorithm>
 
-#include "bundle/packed_file.hpp"
 #include "bundle/text.hpp"
-#include "bundle/walk.hpp"
-#include "bundle/weights.hpp"
+#include "codec/dispatch.hpp"
 
 namespace welter::bundle {
 namespace {
 
-class Opener {
- public:
-  explicit Opener(std::shared_ptr<BaseFinder> finder) : finder_(std::move(finder)) {}
-
-  TensorFiles open(std::span<const fs::path> paths) && {
-    // Files that are not packed are held to a manifest only in the company of some that are.
-    is_any_packed_ = std::ranges::any_of(
-        paths, [](const fs::path& path) { return !is_folder(path) && looks_packed(InputFile(path)); });
-    for (std::size_t index = 0; index < paths.size(); ++index) {
-      const std::size_t earlier = opened_.files.size();
-      if (is_folder(paths[index])) {
-        open_folder(paths[index]);
-      } else {
-        open_file(paths[index]);
-      }
-      for (TensorFile& file : std::span(opened_.files).subspan(earlier)) file.found_under = index;
-    }
-    return std::move(opened_);
-  }
-
- private:
-  const StoredBundle& bundle_at(const fs::path& root) {
-    return bundles_.try_emplace(root, root, finder_).first->second;
-  }
-
-  void add_unpacked(const std::string& path, InputFile file) {
-    const std::string name = file.name();
-    try {
-      opened_.files.push_back(TensorFile::of_unpacked(path, std::move(file)));
-    } catch (const NotSafetensors& cause) {
-      throw Error(fmt::format("{} cannot be read as safetensors: {}", name, cause.what()));
-    }
-  }
-
-  void open_file(const fs::path& path) {
-    const fs::path folder = folder_of(path);
-    const Entry* listed = nullptr;
-    const auto root = is_any_packed_ ? enclosing_bundle(folder) : std::nullopt;
-    if (root)
-      listed = find_entry(bundle_at(*root).entries(), (folder / path.filename()).lexically_relative(*root).native());
-    if (listed != nullptr && bundle_at(*root).holder_of(*listed).storage == Storage::tensors) {
-      Entry entry = bundle_at(*root).holder_of(*listed);
-      entry.path = listed->path;
-      opened_.files.push_back(TensorFile::of_packed(bundle_at(*root), entry));
-      opened_.files.back().path = path.filename();
-      return;
-    }
-    InputFile file(path);
-    if (!looks_packed(file)) return add_unpacked(path.filename(), std::move(file));
-    const StoredBundle stored(path, finder_);
-    if (stored.entries()[0].storage == Storage::opaque) {
-      throw Error(shown(path) + " has no tensors: it was not a readable safetensors file when it was packed");
-    }
-    TensorFile& opened = opened_.files.emplace_back(TensorFile::of_packed(stored, stored.entries()[0]));
-    // The shards of one bundle look for their base once.
-    opened.surroundings = surroundings_.try_emplace(root_of(path, *opened.index), opened.surroundings).first->second;
-  }
-
-  void open_folder(const fs::path& folder) {
-    refuse_partly_packed(folder);
-    if (is_bundle_folder(folder)) return open_in_bundle(folder, "");
-    const Entries entries = list_folder(folder).entries;
-    const std::size_t earlier = opened_.files.size();
-    for (const Entry& entry : entries) {
-      if (entry.storage == Storage::folder || !is_named_safetensors(entry.path)) continue;
-      InputFile file(folder / entry.path);
-      if (looks_packed(file)) {
-        while (opened_.files.size() > earlier) opened_.files.pop_back();
-        return open_component(folder);
-      }
-      add_unpacked(entry.path, std::move(file));
-    }
-    note_omissions(folder, entries, opened_.files.size() > earlier);
-  }
-
-  /// A folder with packed files but no manifest may be one component of a bundle, as in a diffusers model.
-  void open_component(const fs::path& folder) {
-    const std::size_t earlier = opened_.files.size();
-    if (const auto root = enclosing_bundle(folder)) {
-      open_in_bundle(*root, fs::canonical(folder).lexically_relative(*root).native() + '/');
-    }
-    if (opened_.files.size() > earlier) return;
-    throw Error(
-        fmt::format("{} is incomplete: it has packed files, but its {} is missing", shown(folder), kManifestName));
-  }
-
-  /// The files under `prefix` in a bundle.
-  void open_in_bundle(const fs::path& root, const std::string& prefix) {
-    const StoredBundle& stored = bundle_at(root);
-    const std::size_t earlier = opened_.files.size();
-    Entries inside;
-    for (const Entry& entry : stored.entries()) {
-      if (!entry.path.starts_with(prefix) || is_tools_own(entry.path)) continue;
-      inside.push_back(entry);
-      if (stored.holder_of(entry).storage == Storage::tensors) {
-        opened_.files.push_back(TensorFile::of_packed(stored, stored.holder_of(entry)));
-        opened_.files.back().path = entry.path.substr(prefix.size());
-      } else if (entry.storage != Storage::folder && is_named_safetensors(entry.path)) {
-        opened_.omissions.push_back(shown(root / entry.path) +
-                                    " was not a readable safetensors file when it was packed");
-      }
-    }
-    note_omissions(root, inside, opened_.files.size() > earlier);
-  }
-
-  void note_omissions(const fs::path& folder, const Entries& entries, bool has_tensors) {
-    std::ranges::move(missing_shards(folder, entries, ".safetensors"), std::back_inserter(opened_.omissions));
-    if (!has_tensors) opened_.omissions.push_back(shown(folder) + " has no safetensors weights");
-  }
-
-  std::shared_ptr<BaseFinder> finder_;
-  bool is_any_packed_ = false;
-  TensorFiles opened_;
-  std::map<fs::path, StoredBundle> bundles_;
-  std::map<fs::path, std::shared_ptr<Surroundings>> surroundings_;
-};
-
 Header original_header(const Index& index) {
+  if (index.is_opaque()) return {};
   Header header;
   try {
     header = parse_header(index.original_preamble, index.original_data_bytes());
@@ -149,18 +31,30 @@ Header original_header(const Index& index) {
 
 }  // namespace
 
-TensorFile TensorFile::of_packed(const StoredBundle& stored, const Entry& entry) {
-  InputFile input = stored.open(entry);
-  return naming_damage(input.name(), [&] {
-    Index listed = read_entry_index(input, entry);
-    return of_index(entry.path, std::move(input), std::move(listed), stored.surroundings());
-  });
+TensorFile TensorFile::open(const fs::path& file, std::string path) {
+  InputFile input(file);
+  const std::string name = input.name();
+  try {
+    if (!looks_packed(input)) return of_unpacked(std::move(path), std::move(input));
+  } catch (const NotSafetensors& cause) {
+    throw Error(fmt::format("{} cannot be read as safetensors: {}", name, cause.what()));
+  }
+  Index index = naming_damage(name, [&] { return read_index(input); });
+  return of_index(std::move(path), std::move(input), std::move(index), file);
 }
 
-TensorFile TensorFile::of_index(std::string path, InputFile file, Index index,
-                                std::shared_ptr<Surroundings> surroundings) {
-  Header original = original_header(index);
-  return {std::move(path), std::move(file), std::move(index), std::move(original), 0, std::move(surroundings)};
+TensorFile TensorFile::of_index(std::string path, InputFile file, Index index, const fs::path& origin) {
+  Header original = naming_damage(file.name(), [&] { return original_header(index); });
+  TensorFile opened = {std::move(path), std::move(file), std::nullopt, std::move(original)};
+  opened.root = root_of(index, origin);
+  opened.base_places = places_of_base(index, origin);
+  opened.index = std::move(index);
+  for (const HeaderTensor& tensor : opened.header.tensors) {
+    if (tensor.begin == tensor.end) continue;
+    if (const Segment& segment = opened.data_segment(tensor); segment.base_tensor)
+      opened.delta_tensors.emplace(segment.stored_offset, &tensor - opened.header.tensors.data());
+  }
+  return opened;
 }
 
 TensorFile TensorFile::of_unpacked(std::string path, InputFile file) {
@@ -169,18 +63,33 @@ TensorFile TensorFile::of_unpacked(std::string path, InputFile file) {
   return {std::move(path), std::move(file), std::nullopt, std::move(header), preamble.size()};
 }
 
-// NOLINTBEGIN(misc-no-recursion): through bases, no deeper than kMaxChain.
-
-void TensorFile::open_surroundings() const {
-  if (index) surroundings->open_for(file, *index);
+const Segment& TensorFile::data_segment(const HeaderTensor& tensor) const {
+  return index.value().data_segment(index.value().segment_at(tensor.begin));
 }
+
+std::vector<const HeaderTensor*> TensorFile::tensors_of(const Segment& segment) const {
+  std::vector<const HeaderTensor*> tensors;
+  for (auto [next, end] = delta_tensors.equal_range(segment.stored_offset); next != end; ++next)
+    tensors.push_back(&header.tensors[next->second]);
+  return tensors;
+}
+
+void TensorFile::open_neighbour(const Segment& segment) {
+  const std::string& other = segment.place.path;
+  if (segment.kind != Segment::Kind::shared || surroundings.neighbours.contains(other)) return;
+  if (!is_present(root / other))
+    throw Error(fmt::format("{} shares tensors with {}, which is missing", file.name(), shown(root / other)));
+  surroundings.neighbours.try_emplace(other, root / other);
+}
+
+// NOLINTBEGIN(misc-no-recursion): through bases, no deeper than kMaxChainRead.
 
 std::vector<Piece> TensorFile::pieces(const HeaderTensor& tensor, std::uint64_t first, std::uint64_t end) const {
   if (!index || first == end) return chunks(tensor, first, end);
   const Segment& segment = index->segment_at(tensor.begin);
   const std::uint64_t start = tensor.begin - segment.original_offset;
   std::vector<Piece> pieces;
-  PackedFile{file, *index, surroundings.get()}.list_pieces(segment, start + first, start + end, 0, pieces);
+  packed().list_pieces(segment, start + first, start + end, 0, pieces);
   return pieces;
 }
 
@@ -199,25 +108,58 @@ std::vector<Piece> TensorFile::chunks(const HeaderTensor& tensor, std::uint64_t 
   return raw;
 }
 
-// NOLINTEND(misc-no-recursion)
-
-std::optional<std::uint64_t> TensorFile::first_checksum(const HeaderTensor& tensor) const {
-  if (!index || index->segment_at(tensor.begin).kind == Segment::Kind::plain) return std::nullopt;
-  surroundings->open_neighbours(file, *index);
-  return PackedFile{file, *index, surroundings.get()}
-      .data_of(index->segment_at(tensor.begin))
-      .chunks()[0]
-      .checksums.original;
+std::vector<Piece> FoundTensor::chunks(std::uint64_t first_chunk, std::uint64_t end_chunk) const {
+  const auto start_of = [&](std::uint64_t chunk) { return std::min(chunk * codec::kChunkBytes, bytes()); };
+  std::vector<Piece> pieces = naming_damage(
+      file->file.name(), [&] { return file->chunks(*header, start_of(first_chunk), start_of(end_chunk)); });
+  for (Piece& piece : pieces) piece.owner = Piece::Owner::base;
+  return pieces;
 }
 
-void TensorFile::verify_plain_segments(Work& work) const {
-  if (!index) return;
-  std::vector<Piece> pieces;
-  for (const Segment& segment : index->segments) {
-    if (segment.kind != Segment::Kind::plain) continue;
-    PackedFile{file, *index}.list_pieces(segment, 0, segment.original_bytes, 0, pieces);
+// NOLINTEND(misc-no-recursion)
+
+bool FoundTensor::is_blob() const {
+  return file->index && bytes() > 0 && file->index->segment_at(header->begin).kind != Segment::Kind::plain;
+}
+
+const Segment* FoundTensor::chain_segment() const {
+  return is_blob() && file->data_segment(*header).base_tensor ? &file->data_segment(*header) : nullptr;
+}
+
+const FoundTensor* FoundTensor::base() const {
+  return chain_segment() != nullptr ? &file->surroundings.base_tensors.at(chain_segment()->stored_offset) : nullptr;
+}
+
+std::vector<std::uint64_t> FoundTensor::checksums(std::uint64_t count) const {
+  std::vector<std::uint64_t> found;
+  if (!is_blob()) {
+    for (const Piece& piece : chunks(0, count)) found.push_back(codec::checksum(read_piece(piece)));
+    return found;
   }
-  decode_pieces(pieces, index->original_data_bytes(), discard, work);
+  const Segment& segment = file->data_segment(*header);
+  file->open_neighbour(segment);
+  const StoredBlob blob = file->packed().data_of(segment);
+  for (const ChunkEntry& chunk : std::span(blob.chunks()).first(count)) found.push_back(chunk.checksums.original);
+  return found;
+}
+
+void TensorFile::require_base_hash(Work& work) const {
+  // Version 2 hashed its whole base, of which the rest is no longer required to be as it was.
+  if (!index || index->seal.version < 3 || !index->base || !index->base->sha256) return;
+  std::vector<Sha256> hashes;
+  for (const Segment& segment : index->segments) {
+    if (segment.kind != Segment::Kind::blob || !segment.base_tensor) continue;
+    const std::vector<Piece> used = packed().base_chunks(segment, 0, chunk_count(segment.original_bytes));
+    const std::size_t first = hashes.size();
+    hashes.resize(first + used.size());
+    work.for_each(used.size(), [&](std::size_t chunk) {
+      hashes[first + chunk] = sha256_of(read_piece(used[chunk]));
+      work.advance(0);
+    });
+  }
+  if (sha256_of(hashes) == *index->base->sha256) return;
+  throw Error(fmt::format("the base of {} is not the one that it was packed against: its SHA-256 is not {}",
+                          file.name(), hexadecimal(*index->base->sha256)));
 }
 
 TensorEntry describe_tensor(const std::string& path, const HeaderTensor& tensor, const Index* index) {
@@ -227,10 +169,6 @@ TensorEntry describe_tensor(const std::string& path, const HeaderTensor& tensor,
   entry.is_blob = segment.kind != Segment::Kind::plain;
   if (entry.is_blob) entry.stored_bytes = segment.stored_bytes;
   return entry;
-}
-
-TensorFiles open_tensor_files(std::span<const fs::path> paths, const std::shared_ptr<BaseFinder>& finder) {
-  return Opener(finder).open(paths);
 }
 
 }  // namespace welter::bundle

@@ -7,11 +7,9 @@
 
 #include "bundle/excerpt.hpp"
 #include "bundle/file_packer.hpp"
-#include "bundle/packed_file.hpp"
-#include "bundle/side_files.hpp"
 #include "bundle/staging.hpp"
+#include "bundle/stored_bundle.hpp"
 #include "bundle/text.hpp"
-#include "bundle/walk.hpp"
 #include "bundle/weights.hpp"
 
 namespace welter {
@@ -19,8 +17,6 @@ namespace bundle {
 namespace {
 
 constexpr std::string_view kSalvagedEnding = ".salvaged";
-/// The checksum in the entry of a damaged file that no manifest describes.
-constexpr std::uint64_t kUnlisted = 0;
 
 /// Decides what will be written, and checks all that can be checked before that.
 class Unpacker {
@@ -32,10 +28,7 @@ class Unpacker {
   };
 
   Unpacker(const fs::path& bundle, const Job& job, const UnpackOptions& options)
-      : options_(options),
-        finder_(std::make_shared<BaseFinder>(options.bases)),
-        stored_(open(bundle, job)),
-        work_(job, total_original_bytes(stored_.entries())) {
+      : options_(options), stored_(open(bundle)), work_(job, total_original_bytes(stored_.entries())) {
     for (const Entry& entry : stored_.entries()) {
       if (entry.storage == Storage::folder || stored_.passes_over(entry, work_)) continue;
       if (options_.salvage) {
@@ -44,19 +37,20 @@ class Unpacker {
         plan(entry);
       }
     }
-    finder_->require_all_used();
+    if (losses_.empty()) stored_.finder().require_all_used();
     if (outputs_.empty() && losses_.empty() && !options_.only.empty()) {
       throw Error(fmt::format("no file's path and no tensor's name matches {}; a glob covers the whole of one",
                               in_quotes(fmt::format("{}", fmt::join(options_.only, "\" or \"")))));
     }
-    stored_.warn_of_strays(work_);
+    stored_.warn_of_unlisted(work_);
   }
 
   Report to_path(const fs::path& destination) {
     if (stored_.is_single_file()) {
       if (outputs_.empty()) return report();
       Staging staging(stored_.path(), destination.native() + std::string(outputs_[0].ending));
-      staging.add_file("", false, [&](const Sink& sink) { write(outputs_[0], sink); });
+      staging.add_file("", Permissions::for_copy_of(stored_.path()),
+                       [&](const Sink& sink) { write(outputs_[0], sink); });
       work_.advance(0);
       staging.publish();
       return report();
@@ -74,7 +68,8 @@ class Unpacker {
             staging.add_link(entry.path, entry.target, entry.link == Link::symbolic)) {
           continue;
         }
-        staging.add_file(entry.path + std::string(output.ending), entry.is_executable,
+        const Permissions permissions = Permissions::for_copy_of(stored_.path_of(stored_.stored_form(entry)));
+        staging.add_file(entry.path + std::string(output.ending), permissions.with_execution(entry.is_executable),
                          [&](const Sink& sink) { write(output, sink); });
       }
     }
@@ -89,7 +84,7 @@ class Unpacker {
                               outputs_.size()));
     }
     // What has gone into a pipe cannot be taken back.
-    stored_.require_base_hash(work_);
+    if (!options_.salvage) stored_.require_base_hash(*outputs_[0].entry, work_);
     work_.is_in_order = true;
     write(outputs_[0], [&](std::uint64_t /*offset*/, Bytes bytes) { give(bytes); });
     work_.advance(0);
@@ -97,41 +92,27 @@ class Unpacker {
   }
 
  private:
-  StoredBundle open(const fs::path& bundle, const Job& job) {
-    if (!options_.salvage) return {bundle, finder_};
+  StoredBundle open(const fs::path& bundle) {
+    if (!options_.salvage) return {bundle, options_.bases};
     std::optional<StoredBundle> stored;
-    const auto failure = failure_of([&] { stored.emplace(bundle, finder_); });
+    const auto failure = failure_of([&] { stored.emplace(bundle, options_.bases); });
     if (stored) return std::move(*stored);
     if (!is_folder(bundle)) {
       if (!looks_packed(InputFile(bundle))) throw Error(*failure);
-      return {bundle, {{{bundle.filename(), Storage::tensors, false, 0, InputFile(bundle).size()}}}, finder_};
+      const Entry damaged = {bundle.filename(), Storage::tensors, false, 0, InputFile(bundle).size(), kUnknownChecksum};
+      return {bundle, {{damaged}}, options_.bases};
     }
-    Work work({.threads = job.threads});
-    Manifest found = {list_folder(bundle).entries};
-    std::erase_if(found.entries, [](const Entry& entry) { return entry.path == kManifestName; });
-    for (Entry& entry : found.entries) {
-      if (entry.storage != Storage::folder) describe_unlisted(InputFile(bundle / entry.path), entry, work);
-    }
+    Manifest found = manifest_from_files(bundle);
     if (std::ranges::none_of(found.entries, &Entry::is_packed)) throw Error(*failure);
     losses_.push_back(*failure +
                       "; so files that are not packed are restored unchecked, and missing ones may go unnoticed");
     std::ranges::move(missing_shards(bundle, found.entries), std::back_inserter(losses_));
-    return {bundle, std::move(found), finder_};
-  }
-
-  static void describe_unlisted(const InputFile& file, Entry& entry, Work& work) {
-    entry.link = Link::none;
-    if (!looks_packed(file)) {
-      entry = describe_side_file(file, entry, work);
-    } else if (failure_of([&] { entry.describe(read_index(file)); })) {
-      entry.storage = Storage::tensors;
-      entry.stored_bytes = file.size();
-    }
+    return {bundle, std::move(found), options_.bases};
   }
 
   [[nodiscard]] bool is_wanted_whole(const Entry& entry) const { return is_chosen(entry.path, options_.only); }
   [[nodiscard]] bool has_tensors(const Entry& entry) const {
-    return stored_.holder_of(entry).storage == Storage::tensors;
+    return stored_.stored_form(entry).storage == Storage::tensors;
   }
 
   void plan(const Entry& entry) {
@@ -139,10 +120,10 @@ class Unpacker {
       stored_.require_restorable(entry, work_);
       outputs_.push_back({&entry});
     } else if (has_tensors(entry)) {
-      Excerpt excerpt(TensorFile::of_packed(stored_, stored_.holder_of(entry)));
+      Excerpt excerpt(stored_.open_packed(entry));
       excerpt.keep_only(options_.only);
       if (excerpt.is_empty()) return;
-      stored_.require_restorable(entry, work_);
+      excerpt.open_needs(stored_.finder());
       outputs_.push_back({&entry, std::move(excerpt)});
     }
   }
@@ -162,7 +143,7 @@ class Unpacker {
 
     std::vector<std::string> lost_names;
     std::optional<Excerpt> excerpt;
-    failure_of([&] { excerpt = what_is_left_of(stored_.holder_of(entry), lost_names); });
+    failure_of([&] { excerpt = what_is_left_of(stored_.stored_form(entry), lost_names); });
     if (!excerpt) return;
     if (!is_wanted_whole(entry)) excerpt->keep_only(options_.only);
     excerpt->keep_intact(aside, lost_names);
@@ -176,10 +157,10 @@ class Unpacker {
     Index index;
     if (failure_of([&] { index = read_index_alone(file); })) return Excerpt::of_blobs(std::move(file), lost_names);
     // A file with another index than the manifest lists is another model's.
-    if (entry.checksum != kUnlisted && entry.checksum != index.seal.checksum) return std::nullopt;
-    TensorFile opened = TensorFile::of_index(entry.path, std::move(file), std::move(index), stored_.surroundings());
+    if (entry.checksum != kUnknownChecksum && entry.checksum != index.seal.checksum) return std::nullopt;
+    TensorFile opened = TensorFile::of_index(entry.path, std::move(file), std::move(index), stored_.path_of(entry));
     // Tensors that need nothing else are still good.
-    failure_of([&] { opened.open_surroundings(); });
+    failure_of([&] { stored_.finder().open_for(opened); });
     return Excerpt(std::move(opened));
   }
 
@@ -189,10 +170,12 @@ class Unpacker {
       for (fs::path folder = output.entry->path; folder.has_parent_path();)
         needed.insert(folder = folder.parent_path());
     }
-    staging.add_folder("");
+    staging.add_folder("", Permissions::for_copy_of(stored_.path()));
     for (const Entry& entry : stored_.entries()) {
-      if (entry.storage == Storage::folder && (options_.only.empty() || needed.contains(entry.path)))
-        staging.add_folder(entry.path);
+      if (entry.storage != Storage::folder || !(options_.only.empty() || needed.contains(entry.path))) continue;
+      // Git and the Hub drop empty folders.
+      const fs::path folder = stored_.path_of(entry);
+      staging.add_folder(entry.path, Permissions::for_copy_of(is_present(folder) ? folder : stored_.path()));
     }
   }
 
@@ -217,7 +200,6 @@ class Unpacker {
   }
 
   const UnpackOptions& options_;
-  std::shared_ptr<BaseFinder> finder_;
   std::vector<std::string> losses_;
   StoredBundle stored_;
   Work work_;

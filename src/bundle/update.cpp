@@ -4,100 +4,116 @@
 #include <algorithm>
 #include <set>
 
+#include "bundle/in_place.hpp"
 #include "bundle/limits.hpp"
-#include "bundle/packed_file.hpp"
-#include "bundle/side_files.hpp"
-#include "bundle/staging.hpp"
 #include "bundle/stored_bundle.hpp"
 #include "bundle/text.hpp"
-#include "bundle/walk.hpp"
 #include "bundle/weights.hpp"
 
 namespace welter {
 namespace bundle {
-
-Entry describe_side_file(const Source& source, Entry entry, Work& work) {
-  std::vector<std::byte> scratch;
-  const bool may_be_marked = is_named_config(entry.path) && source.size() <= kMaxConfigBytes;
-  entry.insertions =
-      may_be_marked ? find_mark(codec::text_of(source.view(0, source.size(), scratch))) : std::vector<Insertion>();
-  entry.storage = entry.insertions.empty() ? Storage::copied : Storage::edited;
-  entry.original_bytes = entry.stored_bytes = source.size();
-  for (const Insertion& insertion : entry.insertions) entry.original_bytes -= insertion.bytes;
-  entry.checksum = copy_file(source, discard, work);
-  entry.link = Link::none;
-  return entry;
-}
-
 namespace {
 
 class Updater {
  public:
   Updater(const fs::path& folder, const Job& job)
-      : folder_(folder), stored_(folder, nullptr), work_(job, total_original_bytes(stored_.entries())) {
-    if (stored_.is_single_file()) throw Error(shown(folder) + " is one packed file, which has no side files");
-  }
+      : folder_(folder), stored_(folder, {}), work_(job, total_original_bytes(stored_.entries())) {}
 
   Report run() {
-    // A tool's folder, so that what a killed run leaves is no part of the model.
-    const fs::path work_folder = folder_ / kInPlaceName;
-    std::error_code failure;
-    fs::create_directory(work_folder, failure);
-    if (failure) throw_system_error("create", work_folder, failure.value());
-    const Descriptor lock = take_lock(work_folder / "lock", folder_);
-    try {
-      rewrite(work_folder / "next");
-    } catch (...) {
-      fs::remove_all(work_folder, failure);
-      throw;
+    InPlace place(folder_);
+    listing_ = list_folder(folder_, Reach::own_files);
+    keep_weights();
+    add_side_files();
+    for (const Entry& old : stored_.entries()) keep_link(old);
+    list_changes();
+
+    for (const auto& [path, config] : marked_) {
+      const std::string& text = config.text;
+      place.write_next(folder_ / path, [&](const Sink& sink) { sink(0, codec::bytes_of(text)); });
+      place.replace(config.old, {});
     }
-    fs::remove_all(work_folder, failure);
-    Report report = StoredBundle(folder_, nullptr).report(work_);
+    if (!changes_.empty() || std::ranges::any_of(stored_.entries(), &Entry::lacks_checksum) || place.was_stopped()) {
+      Manifest manifest = {{}, stored_.manifest().base_sha256};
+      for (const auto& [path, entry] : entries_) manifest.entries.push_back(entry);
+      ManifestEdit edit(folder_, manifest);
+      place.replace_manifest(edit, work_);
+    }
+    place.finish();
+    Report report = StoredBundle(folder_, {}).report(work_);
     report.changes = std::move(changes_);
+    report.left_out = std::move(left_out_);
     return report;
   }
 
  private:
+  struct MarkedConfig {
+    InputFile old;
+    std::string text;
+  };
+
   [[nodiscard]] bool is_weights(const Entry& entry) const {
     return entry.storage != Storage::folder && !is_tools_own(entry.path) &&
-           (stored_.holder_of(entry).is_packed() || is_named_as_weights(entry.path) ||
+           (stored_.stored_form(entry).is_packed() || is_named_as_weights(entry.path) ||
             linked_as_weights_.contains(entry.path));
   }
 
-  void rewrite(const fs::path& next) {
-    keep_weights();
-    for (const Entry& found : list_folder(folder_).entries) {
-      if (found.path != kManifestName && !entries_.contains(found.path)) add(found);
+  /// Whether the entry's whole folder was deleted, as an old checkpoint's is, or has become a bundle of its own.
+  [[nodiscard]] bool has_lost_its_folder(const Entry& entry) const {
+    for (fs::path above = fs::path(entry.path).parent_path(); !above.empty(); above = above.parent_path()) {
+      if (!is_present(folder_ / above) || has_manifest(folder_ / above)) return true;
     }
-    for (const Entry& old : stored_.entries()) keep_link(old);
-    Manifest manifest = {{}, stored_.manifest().version, stored_.manifest().base};
-    for (const auto& [path, entry] : entries_) manifest.entries.push_back(entry);
-    list_changes();
-
-    const auto replace = [&](const std::string& path, const Fill& fill) {
-      fs::remove(next);
-      create_file(next, folder_ / path, false, fill);
-      replace_file(next, folder_ / path);
-    };
-    for (const auto& config : marked_)
-      replace(config.first, [&](const Sink& sink) { sink(0, codec::bytes_of(config.second)); });
-    if (!changes_.empty())
-      replace(std::string(kManifestName), [&](const Sink& sink) { write_manifest(manifest, sink); });
+    return false;
   }
 
   void keep_weights() {
     for (const Entry& old : stored_.entries()) {
       if (old.storage == Storage::linked && is_named_as_weights(old.path)) linked_as_weights_.insert(old.target);
     }
-    for (const Entry& old : stored_.entries()) {
-      if (!is_weights(old)) continue;
-      if (const auto failure = failure_of([&] { stored_.check_stored_bytes(old, work_); })) {
+    ManifestEdit remaining(folder_, stored_.manifest());
+    remaining.remove_if([&](const Entry& old) { return has_lost_its_folder(old); });
+    const StoredBundle kept(folder_, {remaining.entries()}, {});
+    for (const Entry& old : kept.entries()) {
+      if (!is_weights(*find_entry(stored_.entries(), old.path))) continue;
+      if (const auto failure = failure_of([&] { kept.check_stored_bytes(old, work_); }))
         throw Error("weights cannot be updated, and " + *failure);
-      }
       entries_[old.path] = old;
-      if (stored_.holder_of(old).storage == Storage::tensors)
+      if (kept.stored_form(old).storage == Storage::tensors)
         folders_with_tensors_.insert(fs::path(old.path).parent_path());
     }
+  }
+
+  void add_side_files() {
+    // A new folder with weights in it, such as a checkpoint, is another model.
+    std::set<fs::path> other_models;
+    for (const Entry& found : listing_.entries) {
+      if (found.storage == Storage::folder || !is_named_as_weights(found.path)) continue;
+      fs::path outermost;
+      for (fs::path above = fs::path(found.path).parent_path(); !above.empty(); above = above.parent_path()) {
+        if (find_entry(stored_.entries(), above.native()) == nullptr) outermost = above;
+      }
+      if (!outermost.empty() && other_models.insert(outermost).second) leave_out(outermost, kNewWeights);
+    }
+    for (const Entry& found : listing_.entries) {
+      bool is_of_other_model = false;
+      for (fs::path above = found.path; !above.empty(); above = above.parent_path())
+        is_of_other_model = is_of_other_model || other_models.contains(above);
+      if (found.path != kManifestName && !entries_.contains(found.path) && !is_of_other_model) add(found);
+    }
+    // What would be left out of a new bundle stays in one that has it already.
+    for (const Entry& old : stored_.entries()) {
+      if (entries_.contains(old.path) || is_tools_own(old.path) || has_lost_its_folder(old)) continue;
+      const fs::path path = folder_ / old.path;
+      if (old.storage == Storage::folder ? fs::is_directory(path) && !has_manifest(path) : fs::is_regular_file(path))
+        add({old.path, old.storage == Storage::folder ? Storage::folder : Storage::copied, old.is_executable});
+    }
+    for (const LeftOut& other : listing_.left_out) {
+      if (!entries_.contains(other.path) && !is_tools_own(other.path)) leave_out(other.path, other.reason);
+    }
+  }
+
+  void leave_out(const std::string& path, std::string_view reason) {
+    left_out_.push_back(path);
+    work_.warn(fmt::format("{} {}, and is left out of the bundle", shown(folder_ / path), reason));
   }
 
   void add(const Entry& found) {
@@ -106,11 +122,14 @@ class Updater {
       return;
     }
     const InputFile file(folder_ / found.path);
-    if (is_named_as_weights(found.path) || looks_packed(file)) {
+    if (is_named_safetensors(found.path)) {
       throw Error(
-          fmt::format("weights cannot be updated, and {} is new: move it out, or unpack and pack again", file.name()));
+          fmt::format("weights cannot be updated, and {} is new: move it out, or add it with `welter pack "
+                      "--in-place`",
+                      file.name()));
     }
-    Entry entry = describe_side_file(file, found, work_);
+    if (is_named_as_weights(found.path) || looks_packed(file)) return leave_out(found.path, kNewWeights);
+    Entry entry = described(file, found);
     const Entry* old = find_entry(stored_.entries(), found.path);
     if (old != nullptr && old->storage != Storage::folder && old->stored_bytes == entry.stored_bytes &&
         old->checksum == entry.checksum) {
@@ -120,13 +139,20 @@ class Updater {
     } else if (entry.storage == Storage::copied && is_named_config(found.path) && file.size() <= kMaxConfigBytes / 2 &&
                folders_with_tensors_.contains(fs::path(found.path).parent_path())) {
       // It was replaced by one that knows nothing of Welter.
-      std::vector<std::byte> scratch;
-      if (auto edited = mark_config(codec::text_of(file.view(0, file.size(), scratch)), stored_.manifest().version)) {
-        entry = describe_side_file(MemorySource(codec::bytes_of(edited->text), file.name()), found, work_);
-        marked_[found.path] = std::move(edited->text);
+      if (auto edited = mark_config(file.read_all())) {
+        entry = described(MemorySource(codec::bytes_of(edited->text), file.name()), found);
+        marked_.emplace(found.path, MarkedConfig{file, std::move(edited->text)});
       }
     }
     entries_[found.path] = entry;
+  }
+
+  Entry described(const Source& source, Entry entry) {
+    describe_side_file(source, true, entry);
+    entry.checksum = copy_file(source, discard, work_);
+    entry.lacks_checksum = false;
+    entry.link = Link::none;
+    return entry;
   }
 
   /// A link stays one while it has its target's bytes, or if a copy of the bundle has left it out.
@@ -162,19 +188,33 @@ class Updater {
     }
   }
 
+  static constexpr std::string_view kNewWeights = "has new weights, which only `welter pack --in-place` adds";
+
   fs::path folder_;
   StoredBundle stored_;
   Work work_;
+  Listing listing_;
   std::map<std::string, Entry> entries_;
   std::set<std::string> linked_as_weights_;
   std::set<fs::path> folders_with_tensors_;
-  std::map<std::string, std::string> marked_;  ///< The new text of configs that had lost their mark.
+  std::map<std::string, MarkedConfig> marked_;  ///< The configs that had lost their mark, with their new text.
   std::vector<std::string> changes_;
+  std::vector<std::string> left_out_;
 };
 
 }  // namespace
 }  // namespace bundle
 
-Report update(const std::filesystem::path& bundle, const Job& job) { return bundle::Updater(bundle, job).run(); }
+Report update(const std::filesystem::path& bundle, const Job& job) {
+  using bundle::shown;
+  if (!bundle::is_folder(bundle))
+    throw Error(shown(bundle) + " is one file, and only a bundle's folder has side files");
+  if (const auto part = bundle::part_of_bundle(bundle))
+    throw Error(fmt::format("{} is part of the bundle {}: update that", shown(bundle), shown(part->root)));
+  bundle::refuse_partly_packed(bundle);
+  if (!bundle::has_manifest(bundle))
+    throw Error(fmt::format("{} is not a bundle: its {} is missing", shown(bundle), bundle::kManifestName));
+  return bundle::Updater(bundle, job).run();
+}
 
 }  // namespace welter

@@ -5,30 +5,40 @@
 
 namespace welter::bundle {
 
-/// Follows links, and throws if there is nothing at the path.
-bool is_folder(const fs::path& path);
-
-/// What packing in place works in. While a folder has one, it is only partly packed.
+/// While a folder has a file of this name, its files are being replaced, and its manifest may lag behind them.
 inline constexpr std::string_view kInPlaceName = ".welter-in-place";
 
-/// Throws on such a folder.
-void refuse_partly_packed(const fs::path& folder);
-
-bool is_bundle_folder(const fs::path& path);
+bool has_manifest(const fs::path& folder);
 
 /// Whether a path in a model lies in what a tool keeps for itself, such as `.git` or `.cache`.
 bool is_tools_own(std::string_view path);
 
-struct Listing {
-  /// Every file and folder, as `copied` or `folder` entries with their original sizes. Of the names of one file, all
-  /// but one have `link` and `target`.
-  Entries entries;
-  std::vector<std::string> tools_own{};  ///< Left out, with all that is in them.
-  /// Symbolic links to folders, and to files outside.
-  std::vector<std::string> other_links{};
+/// A file or folder that does not go into a bundle.
+struct LeftOut {
+  std::string path;
+  std::string_view reason;  ///< A clause that follows the path.
 };
 
-/// Follows links, as the Hugging Face cache needs, and throws on one that dangles or loops.
-Listing list_folder(const fs::path& folder);
+struct Listing {
+  /// Every file and folder, as `copied` or `folder` entries with their sizes. Of the names of one file, all but one
+  /// have `link` and `target`.
+  Entries entries;
+  std::vector<LeftOut> left_out{};
+  std::vector<std::string> outside_links{};  ///< The entries that are symbolic links to files outside.
+};
+
+enum class Reach {
+  /// All that a copy of the folder needs.
+  for_copy,
+  /// Only what may be changed in its name: not the bundles below it, nor the folders that it links to.
+  own_files,
+};
+
+/// Leaves out tools' folders, secrets, and what lies behind a link that leaves the folder, unless that is weights or
+/// a file in the Hub's cache. Throws on a link to weights that dangles, and on a loop.
+Listing list_folder(const fs::path& folder, Reach reach);
+
+/// The weights and shard indexes under a folder, through any link, for reading. Passes over what it cannot list.
+Entries list_weights(const fs::path& folder);
 
 }  // namespace welter::bundle

@@ -74,7 +74,7 @@ void add_gaps_in_index(const fs::path& folder, const Entries& entries, const Ent
   std::vector<std::string> absent;
   for (const std::string& name : named) {
     const std::string path = (fs::path(index.path).parent_path() / name).lexically_normal();
-    if (find_entry(entries, path) == nullptr) absent.push_back(path);
+    if (find_entry(entries, path) == nullptr && !is_present(folder / path)) absent.push_back(path);
   }
   const auto is_beside = [&](const Entry& entry) {
     return is_named_as_weights(entry.path) && fs::path(entry.path).parent_path() == fs::path(index.path).parent_path();
@@ -95,14 +95,16 @@ bool is_named_as_weights(const fs::path& path) {
 
 bool is_named_config(const fs::path& path) { return path.filename() == "config.json"; }
 
+bool is_named_shard_index(const fs::path& path) {
+  return path.extension() == ".json" && path.filename().native().find(".index.") != std::string::npos;
+}
+
 std::vector<std::string> missing_shards(const fs::path& folder, const Entries& entries, std::string_view ending) {
   std::set<std::string> missing;
   add_gaps_in_numbering(entries, missing);
   for (const Entry& entry : entries) {
-    const std::string name = fs::path(entry.path).filename();
-    if (entry.storage != Storage::folder && name.ends_with(".json") && name.find(".index.") != std::string::npos) {
+    if (entry.storage != Storage::folder && is_named_shard_index(entry.path))
       add_gaps_in_index(folder, entries, entry, missing);
-    }
   }
   std::vector<std::string> sentences;
   for (const std::string& path : missing) {

@@ -7,8 +7,8 @@
 #include <set>
 #include <unordered_map>
 
-#include "bundle/blob.hpp"
-#include "bundle/tensor_file.hpp"
+#include "bundle/base.hpp"
+#include "bundle/open_tensors.hpp"
 #include "bundle/text.hpp"
 #include "cuda/stored_loader.hpp"
 #include "weights/cuda/backend.hpp"
@@ -88,7 +88,6 @@ struct TensorReader::State {
     const bundle::HeaderTensor* tensor;
   };
 
-  std::shared_ptr<bundle::BaseFinder> finder = std::make_shared<bundle::BaseFinder>(Bases());
   std::vector<bundle::TensorFile> files;
   std::vector<std::string> omissions;
   std::vector<TensorEntry> entries;
@@ -120,7 +119,7 @@ TensorReader::TensorReader(const std::filesystem::path& path, const Bases& bases
 
 TensorReader TensorReader::of_all(std::span<const std::filesystem::path> paths) {
   auto state = std::make_unique<State>();
-  bundle::TensorFiles opened = bundle::open_tensor_files(paths, state->finder);
+  bundle::TensorFiles opened = bundle::open_tensor_files(paths);
   state->files = std::move(opened.files);
   state->omissions = std::move(opened.omissions);
   for (const bundle::TensorFile& file : state->files) {
@@ -136,9 +135,12 @@ TensorReader TensorReader::of_all(std::span<const std::filesystem::path> paths) 
 }
 
 void TensorReader::open_bases(const Bases& bases) {
-  state_->finder->given = bases;
-  for (const bundle::TensorFile& file : state_->files) file.open_surroundings();
-  state_->finder->require_all_used();
+  bundle::BaseFinder finder(bases);
+  for (bundle::TensorFile& file : state_->files) {
+    file.surroundings.base_tensors.clear();  // An earlier call may have failed halfway.
+    finder.open_for(file);
+  }
+  finder.require_all_used();
 }
 
 TensorReader::TensorReader(TensorReader&&) noexcept = default;
@@ -154,11 +156,13 @@ std::vector<std::filesystem::path> TensorReader::needed_files() const {
   for (const bundle::TensorFile& file : state_->files) {
     if (!file.index) continue;
     for (const bundle::Segment& segment : file.index->segments) {
-      if (segment.kind == bundle::Segment::Kind::shared) paths.insert(file.surroundings->root() / segment.place.path);
+      if (segment.kind == bundle::Segment::Kind::shared) paths.insert(file.root / segment.place.path);
     }
   }
   return {paths.begin(), paths.end()};
 }
+
+std::string TensorReader::metadata() const { return state_->files.empty() ? "" : state_->files[0].header.metadata; }
 
 std::size_t TensorReader::find(std::string_view name) const {
   const auto found = state_->by_name.find(name);
@@ -214,13 +218,6 @@ void TensorReader::read_together(std::span<const std::size_t> tensors, std::span
     state_->decoder.decode(all, out, queue);
   } catch (const codec::Damaged&) {
     for (std::size_t at = 0; at < tensors.size(); ++at) read_alone(at);  // The damaged one throws under its name.
-  }
-}
-
-void TensorReader::verify_plain_tensors() const {
-  bundle::Work work({});
-  for (const bundle::TensorFile& file : state_->files) {
-    bundle::naming_damage(file.file.name(), [&] { file.verify_plain_segments(work); });
   }
 }
 

@@ -11,7 +11,6 @@
 #include "bundle/stored_bundle.hpp"
 #include "bundle/tensor_file.hpp"
 #include "bundle/text.hpp"
-#include "bundle/walk.hpp"
 #include "welter/matrix.hpp"
 
 namespace welter {
@@ -153,8 +152,7 @@ void add_tensors(const TensorFile& file, const bundle::Index& index, bool survey
 }
 
 Report inspect_bundle(const std::filesystem::path& path, const Job& job, const InspectOptions& options, Json& tensors) {
-  const auto finder = std::make_shared<bundle::BaseFinder>(options.bases);
-  const bundle::StoredBundle stored(path, finder);
+  const bundle::StoredBundle stored(path, options.bases);
   bundle::Work work(job, total_original_bytes(stored.entries()));
   for (const bundle::Entry& entry : stored.entries()) {
     if (entry.storage != bundle::Storage::tensors) {
@@ -167,12 +165,12 @@ Report inspect_bundle(const std::filesystem::path& path, const Job& job, const I
       work.advance(entry.original_bytes);
       continue;
     }
-    const TensorFile file = TensorFile::of_packed(stored, entry);
-    if (options.values || !options.bases.empty()) file.open_surroundings();
+    TensorFile file = stored.open_packed(entry);
+    if (options.values || !options.bases.empty()) stored.finder().open_for(file);
     if (options.checks && !options.values) stored.check_stored_bytes(entry, work);
     add_tensors(file, file.index.value(), options.values, work, tensors);
   }
-  finder->require_all_used();
+  stored.finder().require_all_used();
   return stored.report(work);
 }
 
@@ -192,9 +190,11 @@ Report inspect_model(const std::filesystem::path& path, const Job& job, const In
       path, half(false), options.bases,
       [&](const std::string& name, bundle::Index index) { indexes.emplace_back(name, std::move(index)); });
   bundle::Work work(half(true), total_bytes);
+  bundle::BaseFinder finder({});  // For the bundles that the folder may hold.
   for (const auto& [name, index] : indexes) {
-    bundle::InputFile file(bundle::is_folder(path) ? path / name : path);
-    add_tensors(TensorFile::of_unpacked(name, std::move(file)), index, options.values, work, tensors);
+    TensorFile file = TensorFile::open(bundle::is_folder(path) ? path / name : path, name);
+    if (options.values) finder.open_for(file);
+    add_tensors(file, index, options.values, work, tensors);
   }
   report.seconds += work.seconds();
   return report;
@@ -208,7 +208,11 @@ std::string inspect(const std::filesystem::path& path, const Job& job, const Ins
   Json json = bundle::json_of(is_packed ? inspect_bundle(path, job, options, tensors)
                                         : inspect_model(path, job, options, tensors));
   json["is_bundle"] = is_packed;
-  if (is_packed && json.contains("base_sha256")) json["base_places"] = base_places(path);
+  for (const bundle::BasePlace& place :
+       is_packed ? bundle::StoredBundle(path, {}).base_places() : std::vector<bundle::BasePlace>()) {
+    if (!json.contains("base_places") || json["base_places"].back() != place.name())
+      json["base_places"].push_back(place.name());
+  }
   json["tensors"] = std::move(tensors);
   return bundle::text_of(json);
 }

@@ -240,7 +240,7 @@ void write_plan(const Plan& plan, const fs::path& path) {
 
   const fs::path temporary = fmt::format("{}.{}.tmp", target.native(), syscall(SYS_gettid));
   try {
-    bundle::create_file(temporary, path, false,
+    bundle::create_file(temporary, path, {},
                         [&](const bundle::Sink& sink) { sink(0, std::as_bytes(std::span(text))); });
     if (std::rename(temporary.c_str(), target.c_str()) != 0) bundle::throw_system_error("write", path);
   } catch (const Error&) {

@@ -111,7 +111,7 @@ def through_fp8(rows, columns):
 
 
 def base_and_tuned_model(folder):
-    """A base and a model, which together need every part that version 2 of the format adds."""
+    """A base and a model, which together need every part of the format that deltas, shared tensors and links use."""
     base = {
         "matrix": bf16(200, 150),
         "grown": bf16(20, 64, seed=1),

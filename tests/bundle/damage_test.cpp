@@ -134,12 +134,19 @@ TEST_F(Damage, AShardOfAnotherModelIsNoticed) {
   EXPECT_FAILS(TensorReader{packed}, "not the file that the manifest lists");
 }
 
-TEST_F(Damage, PlainTensorsAreCheckedOnRequest) {
-  TensorReader(packed).verify_plain_tensors();
+TEST_F(Damage, IsNotPackedAgain) {
   std::string bytes = read_file(shard);
-  bytes[bytes.find(codec::text_of(tensors.back().data))] ^= 1;
-  write_file(shard, bytes);
-  EXPECT_FAILS(TensorReader(packed).verify_plain_tensors(), "fail their checksum");
+  for (const std::size_t at : {bytes.size() / 2, bytes.find(codec::text_of(tensors.back().data)), bytes.size() - 40}) {
+    bytes[at] ^= 1;
+    write_file(shard, bytes);
+    bytes[at] ^= 1;
+    const std::string damaged = read_file(shard);
+    EXPECT_FAILS(pack(packed, folder / "again"), "model.safetensors is damaged");
+    EXPECT_FAILS(unpack_in_place(packed), "model.safetensors is damaged");
+    EXPECT_TRUE(read_file(shard) == damaged);
+  }
+  fs::remove(shard);
+  EXPECT_FAILS(pack(packed, folder / "again"), "model.safetensors is missing");
 }
 
 TEST_F(Damage, NoPathLeadsOutOfTheDestination) {
@@ -169,16 +176,16 @@ TEST_F(Damage, HugeDeclaredSizesAreRefused) {
 }
 
 TEST_F(Damage, ANewerVersionSaysToUpgrade) {
-  set_trailer_field(shard, 20, 3);
-  EXPECT_FAILS(verify(shard), "version 3, and this release reads up to 2: upgrade");
-  set_trailer_field(packed / "welter.manifest", 20, 4);
-  EXPECT_FAILS(TensorReader{packed}, "version 4, and this release reads up to 2: upgrade");
+  set_trailer_field(shard, 20, 4);
+  EXPECT_FAILS(verify(shard), "version 4, and this release reads up to 3: upgrade");
+  set_trailer_field(packed / "welter.manifest", 20, 5);
+  EXPECT_FAILS(TensorReader{packed}, "version 5, and this release reads up to 3: upgrade");
 
   ByteVector blob = bundle::write_blob_header({{{"F32", {0}}, {}}});
-  blob[8] = std::byte{3};
+  blob[8] = std::byte{4};
   const std::uint64_t checksum = codec::checksum(std::span(blob).first(blob.size() - 8));
   std::memcpy(&blob[blob.size() - 8], &checksum, 8);
-  EXPECT_FAILS(blob_info(blob), "upgrade");
+  EXPECT_FAILS(decode_blob(blob, {}), "upgrade");
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ class Pack : public ::testing::Test {
     fs::remove(packed);
     fs::remove(restored);
     write_file(source, original);
-    const Report report = pack(source, packed, only);
+    const Report report = pack(source, packed, {}, {.only = only});
     EXPECT_EQ(report.stored_bytes, fs::file_size(packed));
     verify(packed, source);
     unpack(packed, restored);
@@ -61,10 +61,10 @@ TEST_F(Pack, GivesTheSameBytesOnAnyNumberOfThreads) {
   std::vector<TestTensor> tensors = small_tensors();
   tensors.insert(tensors.begin() + 2, {"large", {"BF16", {3'000'001}}, weights(3'000'001)});
   write_file(source, safetensors_of(tensors));
-  pack(source, packed, {}, {.threads = 1});
+  pack(source, packed, {.threads = 1});
   for (const int threads : {2, 7}) {
     const fs::path again = folder / std::to_string(threads);
-    pack(source, again, {}, {.threads = threads});
+    pack(source, again, {.threads = threads});
     EXPECT_TRUE(read_file(again) == read_file(packed));
   }
 }
@@ -100,7 +100,7 @@ TEST_F(Pack, OnlyCompressesTheChosenTensors) {
   EXPECT_EQ(blob_names(), "mlp.up head ids ");
   round_trip(original, {"mlp.*", "i?s"});
   EXPECT_EQ(blob_names(), "mlp.up ids ");
-  EXPECT_FAILS(pack(source, folder / "none", {"mlp"}), "no tensor's name matches \"mlp\"");
+  EXPECT_FAILS(pack(source, folder / "none", {}, {.only = {"mlp"}}), "no tensor's name matches \"mlp\"");
 }
 
 TEST_F(Pack, WrapsATensorThatLooksLikeABlob) {
@@ -145,8 +145,8 @@ TEST_F(Pack, RefusesWithTheCauseAndTouchesNothing) {
   pack(source, packed);
   EXPECT_FAILS(pack(source, packed), "already exists");
   EXPECT_FAILS(unpack(packed, source), "already exists");
-  EXPECT_FAILS(pack(packed, restored), "already a bundle");
-  EXPECT_FAILS(pack(packed / "model.safetensors", restored), "already packed");
+  EXPECT_FAILS(verify(packed, packed), "is the bundle itself");
+  EXPECT_FAILS(unpack_in_place(source), "not a bundle");
   EXPECT_FAILS(pack(source, source / "a/b"), "inside the source");
   EXPECT_FAILS(unpack(packed, packed / "out"), "inside the source");
   EXPECT_FAILS(unpack(source, restored), "not a bundle");
@@ -165,9 +165,9 @@ TEST_F(Pack, RefusesWithTheCauseAndTouchesNothing) {
 TEST_F(Pack, RefusesWhatIsNotAFileOrAFolder) {
   write_model();
   const fs::path odd = source / "odd";
-  fs::create_symlink("nowhere", odd);
+  fs::create_symlink("nowhere", source / "odd.safetensors");
   EXPECT_FAILS(pack(source, packed), "cannot follow the link");
-  fs::remove(odd);
+  fs::remove(source / "odd.safetensors");
   fs::create_directory_symlink(".", odd);
   EXPECT_FAILS(pack(source, packed), "a link to a folder that holds it");
   fs::remove(odd);
@@ -190,7 +190,7 @@ TEST_F(Pack, CancelledAtAnyPointLeavesNothing) {
   for (int calls = 0; !fs::exists(packed); ++calls) {
     ASSERT_EQ(folder.entries(), 1);
     int left = calls;
-    failure_of([&] { pack(source, packed, {}, {.threads = 3, .progress = [&](auto, auto) { return left-- > 0; }}); });
+    failure_of([&] { pack(source, packed, {.threads = 3, .progress = [&](auto, auto) { return left-- > 0; }}); });
     ASSERT_NE(left < 0, fs::exists(packed));
   }
   EXPECT_THROW(unpack(packed, restored, {.progress = [](auto, auto) { return false; }}), Cancelled);
@@ -199,20 +199,20 @@ TEST_F(Pack, CancelledAtAnyPointLeavesNothing) {
 
 TEST_F(Pack, NeverReplacesADestinationThatAppearsMeanwhile) {
   write_model();
-  EXPECT_FAILS(pack(source, packed, {}, job_that([&] { fs::create_directory(packed); })), "already exists");
+  EXPECT_FAILS(pack(source, packed, job_that([&] { fs::create_directory(packed); })), "already exists");
   EXPECT_TRUE(fs::is_empty(packed));
 }
 
 TEST_F(Pack, RefusesASecondWriterOfOneDestination) {
   write_model();
-  pack(source, packed, {}, job_that([&] { EXPECT_FAILS(pack(source, packed), "being written by another"); }));
+  pack(source, packed, job_that([&] { EXPECT_FAILS(pack(source, packed), "being written by another"); }));
   verify(packed, source);
 }
 
 TEST_F(Pack, NoticesASourceThatChangesUnderIt) {
   write_model();
   const auto append = [&] { std::ofstream(source / "model.safetensors", std::ios::app) << 'x'; };
-  EXPECT_FAILS(pack(source, packed, {}, job_that(append)), "changed while it was being read");
+  EXPECT_FAILS(pack(source, packed, job_that(append)), "changed while it was being read");
   EXPECT_EQ(folder.entries(), 1);
 }
 
@@ -221,7 +221,7 @@ TEST_F(Pack, ProgressRisesToTheTotal) {
   write_file(source / "config.json", "{}");
   std::vector<std::uint64_t> reported;
   const Job job = {.progress = [&](std::uint64_t done, std::uint64_t) { return reported.push_back(done), true; }};
-  const std::uint64_t total = pack(source, packed, {}, job).original_bytes;
+  const std::uint64_t total = pack(source, packed, job).original_bytes;
   EXPECT_TRUE(std::ranges::is_sorted(reported));
   EXPECT_EQ(reported.back(), total);
 }
@@ -238,7 +238,7 @@ TEST_F(Pack, VerifyNamesEachDifferenceFromTheOriginal) {
   EXPECT_FAILS(verify(packed, source), "other is not in the bundle");
   fs::remove(source / "other");
   EXPECT_FAILS(verify(packed, source), "notes: No such file");
-  write_file(packed / "stray", "");
+  write_file(packed / "unlisted", "");
   EXPECT_EQ(verify(packed).warnings.size(), 1);
 }
 

@@ -58,17 +58,17 @@ TEST(Header, StopsAtItsLimits) {
   for (int tensor = 0; tensor <= 1'000'000; ++tensor) many += R"("":{"shape":[],"data_offsets":[0,0]},)";
   EXPECT_FAILS(parse(many), "over 1000000 tensors");
   EXPECT_FAILS(read_preamble(MemorySource(codec::bytes_of(std::string_view("\1\xe1\xf5\5\0\0\0\0", 8)), "")),
-               "claims over");
+               "at most 100,000,000 bytes");
 }
 
 std::string marked(const std::string& original) {
-  const EditedConfig edited = mark_config(original, 1).value();
+  const EditedConfig edited = mark_config(original).value();
   EXPECT_EQ(remove_insertions(edited.text, edited.insertions), original);
   return edited.text;
 }
 
 TEST(Config, GainsAMemberAndKeepsEveryByte) {
-  const std::string ours = R"("quantization_config": {"quant_method": "welter", "format_version": 1})";
+  const std::string ours = R"("quantization_config": {"quant_method": "welter", "format_version": 3})";
   EXPECT_EQ(marked("{}"), "{\n  " + ours + "}");
   EXPECT_EQ(marked("\xef\xbb\xbf{\r\n\t\"a\": [0.0, Infinity]\r\n}\r\n"),
             "\xef\xbb\xbf{\r\n\t\"a\": [0.0, Infinity],\n  " + ours + "\r\n}\r\n");
@@ -79,14 +79,14 @@ TEST(Config, GainsAMemberAndKeepsEveryByte) {
 TEST(Config, NestsAnExistingQuantizationConfig) {
   EXPECT_EQ(
       marked(R"({"quantization_config": {"a": [1, "}"]} , "b": 2})"),
-      R"({"quantization_config": {"quant_method": "welter", "format_version": 1, "original": {"a": [1, "}"]}} , "b": 2})");
+      R"({"quantization_config": {"quant_method": "welter", "format_version": 3, "original": {"a": [1, "}"]}} , "b": 2})");
   EXPECT_EQ(marked(R"({"quantization_config":null})"),
-            R"({"quantization_config": {"quant_method": "welter", "format_version": 1, "original":null}})");
+            R"({"quantization_config": {"quant_method": "welter", "format_version": 3, "original":null}})");
 }
 
 TEST(Config, IsLeftAloneUnlessAnObject) {
   for (const char* text : {"", "[]", "{", "{\"a\\", "{} {}", "{]", "\xff\xfe{"})
-    EXPECT_FALSE(mark_config(text, 1)) << text;
+    EXPECT_FALSE(mark_config(text)) << text;
 }
 
 TEST(Names, PrintAsInertText) {

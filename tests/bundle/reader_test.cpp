@@ -30,7 +30,7 @@ class Reader : public OnEachDevice {
   TensorReader packed_reader(const std::vector<TestTensor>& tensors, const std::vector<std::string>& only = {}) {
     std::filesystem::remove(packed);
     write_file(source, safetensors_of(tensors));
-    pack(source, packed, only);
+    pack(source, packed, {}, {.only = only});
     return TensorReader(packed);
   }
 
@@ -137,7 +137,7 @@ TEST_P(Reader, GivesEveryKindOfDifferenceThroughAChain) {
   for (int step = 0; step < 3; ++step) {
     write_file(source, safetensors_of(tensors));
     const std::filesystem::path bundle = folder / std::to_string(step);
-    pack(source, bundle, {}, {}, bases);
+    pack(source, bundle, {}, {.bases = bases});
     bases = {bundle};
     const TensorReader reader(bundle);
     for (const TestTensor& tensor : tensors) {
@@ -175,26 +175,6 @@ TEST_P(Reader, ServesSeveralThreadsAtOnce) {
 }
 
 WELTER_ON_EACH_DEVICE(Reader);
-
-TEST(Blob, SaysItsTypeAndWhatItDuplicates) {
-  const TemporaryFolder folder;
-  write_file(folder / "source", safetensors_of(small_tensors()));
-  pack(folder / "source", folder / "packed");
-  // As another parser would find them.
-  const std::string file = read_file(folder / "packed");
-  const std::vector<std::byte> preamble = bundle::read_preamble(bundle::MemorySource(codec::bytes_of(file), ""));
-  std::vector<codec::Bytes> blobs;
-  for (const bundle::HeaderTensor& tensor : bundle::parse_header(preamble, file.size() - preamble.size()).tensors) {
-    const codec::Bytes bytes = codec::bytes_of(file).subspan(preamble.size() + tensor.begin, tensor.end - tensor.begin);
-    if (is_blob(bytes)) blobs.push_back(bytes);
-  }
-  ASSERT_EQ(blobs.size(), 3);
-  EXPECT_EQ(blob_info(blobs[0]).duplicate_of, std::nullopt);
-  EXPECT_EQ(blob_info(blobs[1]).duplicate_of, "mlp.up");
-  EXPECT_EQ(blob_info(blobs[1]).type, small_tensors()[0].type);
-  EXPECT_FAILS(decode_blob(blobs[1], {}), "duplicate of \"mlp.up\"");
-  EXPECT_TRUE(std::ranges::equal(blobs[0], blob_of(small_tensors()[0].type, small_tensors()[0].data)));
-}
 
 TEST(Blob, RefusesBuffersOfTheWrongSize) {
   ByteVector room(10);

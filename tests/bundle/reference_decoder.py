@@ -14,7 +14,7 @@ import zstandard
 from xxhash import xxh3_64_intdigest as checksum
 
 MIB = 1 << 20
-VERSIONS = (1, 2)
+VERSIONS = (1, 2, 3)
 
 
 def require(holds, what):
@@ -221,13 +221,11 @@ def text(string):
     return len(string.encode()).to_bytes(4, "little") + string.encode()
 
 
-def open_base(path):
-    """Its outline, and its tensors' bytes by number."""
-    if (path / "welter.manifest").exists():
-        files = [entry["original"] for entry in decode_folder(path).values() if entry["has_tensors"]]
-    else:
-        paths = [path] if path.is_file() else sorted(path.rglob("*.safetensors"), key=os.fsencode)
-        files = [decode_packed_file(file)[0] if is_packed(file) else file.read_bytes() for file in paths]
+def open_base(path, waiting):
+    """Its outline, and its tensors' bytes by number. Files that are `waiting` for their own base are passed over."""
+    paths = [path] if path.is_file() else sorted(path.rglob("*.safetensors"), key=os.fsencode)
+    paths = [file for file in paths if file.resolve() not in waiting]
+    files = [decode_packed_file(file, waiting)[0] if is_packed(file) else file.read_bytes() for file in paths]
     tensors, metadata = [], set()
     for fields in map(Fields, files):
         header, data = json.loads(fields.take(fields.u(64))), fields.remainder()
@@ -244,7 +242,26 @@ def open_base(path):
     return outline, [data for _, _, data in tensors]
 
 
-def read_base(fields, bundle):
+def path_of_place(place, folder):
+    if not place.startswith("hf://"):
+        return folder / place
+    repository, rest = place.removeprefix("hf://").split("@", 1)
+    cache = Path(os.environ.get("HF_HUB_CACHE", Path.home() / ".cache/huggingface/hub"))
+    return cache / f"models--{repository.replace('/', '--')}" / "snapshots" / rest
+
+
+def read_base(fields, path, waiting):
+    """Version 3: the hash in the base's name that comes next, and the base's tensors."""
+    form = fields.u(8)
+    if form == 0:
+        return None, []
+    expected_hash = fields.take(32) if form == 2 else None
+    places = [path_of_place(os.fsdecode(fields.text()), path.parent) for _ in range(fields.u(8))]
+    require(any(map(Path.exists, places)), "the base is missing")
+    return expected_hash, open_base(next(filter(Path.exists, places)), {*waiting, path.resolve()})[1]
+
+
+def read_version_2_base(fields, bundle):
     """The tensors of the base whose name comes next."""
     form = fields.u(8)
     if form == 0:
@@ -253,7 +270,7 @@ def read_base(fields, bundle):
     probes = [(fields.u(32), fields.u(64)) for _ in range(fields.u(8))]
     places = [bundle.parent / os.fsdecode(fields.text()) for _ in range(fields.u(8))]
     require(any(map(Path.exists, places)), "the base is missing")
-    outline, tensors = open_base(next(filter(Path.exists, places)))
+    outline, tensors = open_base(next(filter(Path.exists, places)), ())
     require(checksum(outline) == outline_checksum, "the base's outline")
     require(all(checksum(tensors[number][:MIB]) == expected for number, expected in probes), "a probe of the base")
     hashes = [sha256(chunk).digest() for tensor in tensors for chunk in cut_up(tensor, MIB)]
@@ -261,7 +278,7 @@ def read_base(fields, bundle):
     return tensors
 
 
-def read_segment(index):
+def read_segment(index, version):
     kind, size = index.u(8), index.u(64)
     segment = {"kind": kind % 128, "size": size}
     if kind == 0:
@@ -272,42 +289,51 @@ def read_segment(index):
     if kind % 128 == 3:
         segment["place"] = os.fsdecode(index.text()), index.u(64), index.u(64), index.u(64)
     if kind > 128:
-        segment["base"] = index.u(32), [index.u(64) for _ in range(0, size, MIB)]
+        segment["base"] = index.u(32) if version == 2 else None, [index.u(64) for _ in range(0, size, MIB)]
     return segment
+
+
+def find_base_tensor(tensors, number, checksums):
+    """As far as the segment uses it."""
+    used = [expected for expected in checksums if expected != 0]
+    candidates = (tensor[: len(used) * MIB] for tensor in (tensors if number is None else [tensors[number]]))
+    found = next((tensor for tensor in candidates if list(map(checksum, cut_up(tensor, MIB))) == used), None)
+    require(found is not None, "a tensor of the base")
+    return found
 
 
 def is_packed(path):
     return path.read_bytes().endswith(mark(b"I"))
 
 
-def decode_packed_file(path):
+def decode_packed_file(path, waiting=()):
     """The original file, and the checksum that a manifest has for it."""
     data = path.read_bytes()
     index, file_checksum, record_start, version = read_record(data, b"I")
     stored = Fields(data[:record_start])
     stored_preamble, original_preamble = stored.take(index.u(32)), index.text()
-    segments = [read_segment(index) for _ in range(index.u(32))]
+    segments = [read_segment(index, version) for _ in range(index.u(32))]
     own_path = index.text() if version >= 2 else b""
     bundle = path.absolute().parents[own_path.count(b"/")] if own_path else path.absolute()
-    base_tensors = read_base(index, bundle) if version >= 2 else []
-    parts = []
+    base_hash, base_tensors = read_base(index, path.absolute(), waiting) if version == 3 else (None, [])
+    if version == 2:
+        base_tensors = read_version_2_base(index, bundle)
+    parts, hashes = [], []
     for segment in segments:
         if segment["kind"] == 0:
             parts.append(stored.take(segment["size"]))
             require(list(map(checksum, cut_up(parts[-1], 1 << 16))) == segment["blocks"], "plain bytes")
             continue
-        base = b""
-        if "base" in segment:
-            number, checksums = segment["base"]
-            base = base_tensors[number]
-            pairs = zip(cut_up(base, MIB), checksums, strict=False)
-            require(all(checksum(chunk) == expected for chunk, expected in pairs), "a chunk of the base")
+        base = find_base_tensor(base_tensors, *segment["base"]) if "base" in segment else b""
+        if segment["kind"] == 1:
+            hashes += [sha256(chunk).digest() for chunk in cut_up(base, MIB)]
         tensor = decode_blob(stored.take(segment["stored_size"]), segment["size"], segment["header"], base)
         if "place" in segment:
             other, offset, size, header = segment["place"]
             tensor = decode_blob((bundle / other).read_bytes()[offset : offset + size], segment["size"], header, base)
         parts.append(parts[segment["repeats"]] if "repeats" in segment else tensor)
     require(stored.u(64) == checksum(stored_preamble) and not stored.remainder(), "the stored preamble")
+    require(base_hash in (None, sha256(b"".join(hashes)).digest()), "the base's hash")
     return original_preamble + b"".join(parts), file_checksum
 
 
@@ -335,12 +361,12 @@ def decode_folder(bundle):
             original, found = decode_copy(stored, insertions) if storage < 3 else decode_packed_file(bundle / path)
             require((len(original), len(stored), found) == (original_size, stored_size, expected), path)
         mode = 0o777 if is_executable else 0o666
-        entries[path] = {"original": original, "has_tensors": storage == 3, "mode": mode, "link": link, "to": target}
-    if version >= 2:
-        read_base(manifest, bundle.absolute())
+        entries[path] = {"original": original, "mode": mode, "link": link, "to": target}
+    if version == 2:
+        read_version_2_base(manifest, bundle.absolute())
     for entry in entries.values():
         if entry["link"]:
-            entry |= {key: entries[entry["to"]][key] for key in ("original", "has_tensors")}
+            entry["original"] = entries[entry["to"]]["original"]
     return entries
 
 

@@ -20,7 +20,6 @@ from checkpoints import (
     welter,
     write_folder,
 )
-from safetensors import deserialize
 
 FROZEN = bf16(300, 200)
 
@@ -41,13 +40,12 @@ def run(tmp_path):
     return write_folder(tmp_path / "run", {path: safetensors_bytes(tensors) for path, tensors in steps.items()})
 
 
-def test_a_tensor_is_stored_once_under_any_name_and_each_file_still_unpacks(run, tmp_path):
+def test_on_request_a_tensor_is_stored_once_under_any_name_and_each_file_still_unpacks(run, tmp_path):
     bundle = tmp_path / "bundle"
-    report = pack(run, bundle)
+    report = pack(run, bundle, "--share")
     assert report["stored_bytes"] == bytes_on_disk(bundle) < 0.28 * report["original_bytes"]
     tensors = json.loads(welter("inspect", bundle, "--json").stdout)["tensors"]
     assert [tensor["storage"] for tensor in tensors if tensor["name"] != "head"] == ["blob", "shared", "shared"]
-    assert "frozen3" in dict(deserialize((bundle / "step-3/model.safetensors").read_bytes()))
     welter("verify", bundle / "step-3/model.safetensors", "--against", run / "step-3/model.safetensors")
     shutil.rmtree(bundle / "step-1")
     failure = welter("verify", bundle / "step-3/model.safetensors", status=1).stderr
@@ -97,12 +95,17 @@ def test_links_survive_a_copy_that_does_not_keep_them(links, cache, tmp_path):
     assert (tmp_path / "restored/snapshots/b/vocab.txt").read_bytes() == (cache / "blobs/3d").read_bytes()
 
 
-def test_packing_in_place_gives_the_same_bundle(tmp_path):
-    base, source = base_and_tuned_model(tmp_path)
-    pack(source, tmp_path / "bundle", "--base", base)
-    pack(source, "--in-place", "--base", base)
-    assert digests(source) == digests(tmp_path / "bundle")
-    assert "already a bundle" in welter("pack", source, "--in-place", status=1).stderr
+@pytest.mark.parametrize("options", [[], ["--share"]], ids=["alone", "shared"])
+def test_packing_in_place_gives_the_same_bundle_and_unpacking_in_place_the_original(options, tmp_path):
+    _, source = base_and_tuned_model(tmp_path)
+    original = digests(source)
+    pack(source, tmp_path / "bundle", *options)
+    for _ in range(2):
+        pack(source, "--in-place", *options)
+        assert digests(source) == digests(tmp_path / "bundle")
+    welter("unpack", source, "--in-place")
+    assert digests(source) == original
+    assert str((source / "step/config.json").readlink()) == "../config.json"
 
 
 def test_inspect_foretells_a_delta_and_names_its_base(tmp_path):
@@ -199,11 +202,11 @@ def test_floats_in_a_container_shrink_as_in_safetensors_and_a_broken_one_round_t
     assert shares["whole"] < shares["safetensors"] + 0.005
 
 
-def test_weights_that_are_there_in_two_formats_are_stored_once(tmp_path):
+def test_weights_that_are_there_in_two_formats_can_be_stored_once(tmp_path):
     weight = bf16(600, 1000)
     files = {"model.safetensors": safetensors_bytes({"w": weight}), "a_model.bin": zip_of([weight[2]])}
     source = write_folder(tmp_path / "source", files)
-    report = pack(source, tmp_path / "bundle")
+    report = pack(source, tmp_path / "bundle", "--share")
     assert report["stored_bytes"] < 0.34 * report["original_bytes"]
     welter("verify", tmp_path / "bundle", "--against", source)
     (tmp_path / "bundle/a_model.bin").unlink()

@@ -2,8 +2,11 @@
 
 import json
 import os
+import pickle
+import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,24 +55,30 @@ def test_the_reference_decoder_reads_todays_deltas(is_base_packed, tmp_path):
     if is_base_packed:
         welter("pack", "--in-place", base)
     (source / "hard.safetensors").hardlink_to(source / "step/model.safetensors")
-    welter("pack", source, tmp_path / "bundle", "--base", base)
+    welter("pack", source, tmp_path / "bundle", "--base", base, "--share")
     reference_decoder.unpack(tmp_path / "bundle", tmp_path / "restored")
     assert digests(tmp_path / "restored") == digests(source)
 
 
-def test_a_bundle_has_the_lowest_version_that_it_needs(tmp_path):
-    def versions(source, *options):
-        bundle = tmp_path / f"bundle-{len(list(tmp_path.iterdir()))}"
-        welter("pack", source, bundle, *options)
-        config = json.loads((bundle / "config.json").read_text())["quantization_config"]
-        records = [bundle / "model.safetensors", bundle / "pytorch_model.bin", bundle / "welter.manifest"]
-        return [config["format_version"], *(record.read_bytes()[-20] for record in records)]
+@pytest.mark.parametrize("bundle", GOLDEN, ids=lambda path: path.name)
+def test_golden_bundles_pack_again_and_unpack_in_place(bundle, tmp_path):
+    copy = shutil.copytree(bundle.parent, tmp_path / "golden", symlinks=True) / bundle.name
+    welter("unpack", copy, tmp_path / "original")
+    welter("pack", copy, tmp_path / "again")
+    welter("verify", tmp_path / "again", "--against", tmp_path / "original")
+    (copy / "notes.txt").write_text("added later")
+    welter("update", copy)
+    welter("unpack", copy, "--only", "*.safetensors", tmp_path / "weights")
+    welter("unpack", copy, "--in-place")
+    (copy / "notes.txt").unlink()
+    assert digests(copy) == digests(tmp_path / "original")
 
-    base, source = base_and_tuned_model(tmp_path)
-    plain = model_of_every_kind(tmp_path / "plain")
-    assert versions(plain) == [1, 1, 1, 1]
-    assert versions(plain, "--base", source / "step/model.safetensors") == [1, 1, 1, 1]
-    assert versions(source, "--base", base) == [2, 2, 1, 2]
+
+def test_a_delta_of_version_2_outlives_changes_to_the_rest_of_its_base(tmp_path):
+    golden = shutil.copytree(GOLDEN[0].parent, tmp_path / "golden", symlinks=True)
+    welter("unpack", golden / "version-2.base", "--in-place")
+    write_folder(golden / "version-2.base", {"adapter.safetensors": safetensors_bytes({"a": bf16(8, 8)})})
+    welter("verify", golden / "version-2")
 
 
 def test_the_reference_decoder_notices_damage(tmp_path):
@@ -96,7 +105,7 @@ def test_every_instruction_set_writes_the_same_bundle(isa, tmp_path):
     assert digests(tmp_path / "forced") == digests(tmp_path / "chosen")
 
 
-def test_a_packed_file_is_safetensors_with_the_same_names_and_metadata(tmp_path):
+def test_a_packed_file_has_the_same_names_and_metadata_but_stops_the_library(tmp_path):
     metadata = {"format": "pt", "note": 'é"\n'}
     tensors = {"权重/\x1b": bf16(64, 64), "norm": bf16(8)}
     (tmp_path / "source").write_bytes(
@@ -104,14 +113,33 @@ def test_a_packed_file_is_safetensors_with_the_same_names_and_metadata(tmp_path)
     )
     welter("pack", tmp_path / "source", tmp_path / "packed")
     packed = (tmp_path / "packed").read_bytes()
-    stored = dict(deserialize(packed))
-    assert {name: tensor["dtype"] for name, tensor in stored.items()} == {
-        "权重/\x1b": "U8",
-        "norm": "BF16",
-        "__welter__": "U8",
-    }
-    assert stored["norm"]["data"] == tensors["norm"][2]
-    assert json.loads(packed[8 : 8 + int.from_bytes(packed[:8], "little")])["__metadata__"] == metadata
+    # In another process, since this one may have taught the library.
+    reading = [sys.executable, "-c", "import safetensors; safetensors.safe_open('packed', 'np')"]
+    failure = subprocess.run(reading, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert re.search(r"SafetensorError.*`welter unpack`.*`import welter\.torch`", failure)
+    header = json.loads(packed[8 : 8 + int.from_bytes(packed[:8], "little")])
+    assert list(header) == ["__welter__", "__metadata__", *tensors]
+    assert (header["权重/\x1b"]["dtype"], header["norm"]["dtype"]) == ("welter unpack", "BF16")
+    assert header["__metadata__"] == metadata
+
+
+def test_opaque_bytes_stop_an_unpickler_and_their_warning_does_not_read_like_damage(tmp_path):
+    (tmp_path / "state.pt").write_bytes(pickle.dumps(bf16(100, 100)))
+    (warning,) = json.loads(welter("pack", tmp_path / "state.pt", tmp_path / "packed", "--json").stdout)["warnings"]
+    assert "not in the safetensors format" in warning and "header" not in warning
+    with pytest.raises(ModuleNotFoundError, match="`welter unpack`"):
+        pickle.loads((tmp_path / "packed").read_bytes())
+
+
+def test_the_mark_of_a_diffusers_model_says_what_to_do(tmp_path):
+    files = {"config.json": b'{"_class_name": "UNet2DModel"}', "unet.safetensors": safetensors_bytes({"w": bf16(8)})}
+    welter("pack", write_folder(tmp_path / "source", files), tmp_path / "bundle")
+    config = json.loads((tmp_path / "bundle/config.json").read_text())
+    assert re.fullmatch("welter: .*`welter unpack`", config["quantization_config"]["quant_method"])
+    (tmp_path / "bundle/config.json").write_text(json.dumps(config, indent=4))
+    welter("update", tmp_path / "bundle")
+    welter("unpack", tmp_path / "bundle", "--in-place")
+    assert json.loads((tmp_path / "bundle/config.json").read_text()) == {"_class_name": "UNet2DModel"}
 
 
 def with_each(entries, **fields):

@@ -135,7 +135,7 @@ void run_blob(Bytes input) {
     const std::uint64_t checksum = codec::checksum(std::span(blob).first(header_bytes - 8));
     std::memcpy(&blob[header_bytes - 8], &checksum, 8);
   }
-  const std::uint64_t bytes = blob_info(blob).type.bytes();
+  const std::uint64_t bytes = bundle::StoredBlob(MemorySource(blob, ""), 0, blob.size()).info().type.bytes();
   codec::expect(bytes < 1 << 24, "too large to try");
   ByteVector out(bytes);
   decode_blob(blob, out, {.device = Device::cpu(), .threads = 1});
@@ -172,8 +172,8 @@ void run_file(Bytes input) {
   const MemorySource stored(packed, "");
   codec::expect(!read_index(stored).is_opaque(), "it is not safetensors");
   const ByteVector preamble = read_preamble(stored);
-  require(failure_of([&] { bundle::parse_header(preamble, packed.size() - preamble.size()); }) == "(no error)",
-          "a packed file is not safetensors");
+  require(failure_of([&] { bundle::parse_header(preamble, std::nullopt); }) == "(no error)",
+          "a stored header does not parse");
 }
 
 std::vector<ByteVector> file_seeds() {
@@ -253,15 +253,12 @@ void run_index(Bytes input) {
   if (std::ranges::all_of(index.segments, is_alone)) bundle::PackedFile{stored, index}.restore(bundle::discard, work);
 }
 
-bundle::BaseName some_base_name() { return {bundle::Sha256{1}, 2, {{3, 4}}, {"../base", "/models/base"}}; }
-
 std::vector<ByteVector> index_seeds() {
   ByteVector delta = sound_packed_file();
   bundle::Index index = read_index(MemorySource(delta, ""));
-  index.seal.version = 2;
   index.path = "a/b";
-  index.base = some_base_name();
-  index.segments[0].base_tensor = {0, {5}};
+  index.base = {bundle::Sha256{1}, {"../base", "hf://owner/name@1"}};
+  index.segments[0].base_tensor = bundle::BaseTensor{{5}};
   index.segments[3].kind = bundle::Segment::Kind::shared;
   index.segments[3].place = {"c/d", 8, 16, 6};
   write_index(index, sink_into(delta));
@@ -291,9 +288,9 @@ std::vector<ByteVector> manifest_seeds() {
                              {"a/.b/c..", Storage::tensors, true, 9, 5, 1},
                              {"config.json", Storage::edited, false, 8, 16, 2, {{7, 8}}}};
   std::array<ByteVector, 2> files;
-  bundle::write_manifest({entries, 1}, sink_into(files[0]));
+  bundle::write_manifest({entries}, sink_into(files[0]));
   entries.push_back({.path = "d", .storage = Storage::linked, .link = bundle::Link::symbolic, .target = "a/.b/c.."});
-  bundle::write_manifest({entries, 2, some_base_name()}, sink_into(files[1]));
+  bundle::write_manifest({entries, bundle::Sha256{1}}, sink_into(files[1]));
   return {payload_of(kManifestMagic, files[0]), payload_of(kManifestMagic, files[1])};
 }
 
@@ -303,7 +300,7 @@ void run_config(Bytes input) {
   require(printable(shown) == shown && shown.find('\x1b') == std::string::npos, "text is not inert");
   require(failure_of([&] { remove_insertions(original, bundle::find_mark(original)); }) == "(no error)",
           "a mark does not fit its text");
-  const std::optional<bundle::EditedConfig> edited = bundle::mark_config(original, 2);
+  const std::optional<bundle::EditedConfig> edited = bundle::mark_config(original);
   if (!edited) throw Error("it is not an object");
   std::string restored;
   failure_of([&] { restored = remove_insertions(edited->text, edited->insertions); });
