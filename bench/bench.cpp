@@ -10,6 +10,8 @@
 #include "schedules.hpp"
 #include "trials.hpp"
 #include "weights/linear/cublas.hpp"
+#include "weights/linear/product.hpp"
+#include "weights/matrix/decode.hpp"
 
 namespace welter::bench {
 namespace {
@@ -144,7 +146,7 @@ class CaseRun {
                 [&](int copy) { decode(matrix.view(copy), decoded, rig_.queue()); }};
     trial.row.matrix = matrix.info;
     trial.row.bytes += std::ssize(out);
-    // Over two fillings, so that no weight passes by matching what was there.
+    // It decodes over two different fillings, so that no weight passes by matching what was there before.
     for (const int filling : {0, kStaleByte}) {
       trials_.attempt(trial.row, [&] {
         rig_.fill(out, filling);
@@ -157,13 +159,14 @@ class CaseRun {
     results_.add(trial.row);
   }
 
-  /// Shared by all our trials. Growing moves it, so launches look it up afresh, and it grows only between graphs.
+  /// All our trials use this one workspace. It moves when it grows, so launches look it up each time, and it grows only
+  /// between graphs.
   std::span<std::byte> workspace(std::size_t bytes) {
     make_room(workspace_, bytes, options_.device);
     return workspace_.span().first(bytes);
   }
 
-  /// The layer's own choice runs through `Linear`, as a caller's does; any other schedule through the function beneath.
+  /// The layer's own choice runs through `Linear`, as a caller's does. Any other schedule runs through `multiply`.
   Trial product_trial(Subject subject, const Workload& workload, const PackedCopies& matrix, Mode mode,
                       std::int64_t tokens, const Schedule& schedule) {
     Trial trial{new_row(subject, matrix.copies), nullptr};
@@ -219,7 +222,7 @@ class CaseRun {
     return finalists;
   }
 
-  /// Fastest first, and never empty.
+  /// Returns at least one trial, the fastest first.
   const std::vector<Trial>& ranked_cublas(std::int64_t tokens, std::int64_t padded_tokens) {
     std::vector<Trial>& algorithms = cublas_[padded_tokens];
     if (!algorithms.empty()) return algorithms;
@@ -260,7 +263,7 @@ class CaseRun {
     return std::ranges::find(options_.layouts, packed.timing->info.layout) == options_.layouts.end();
   }
 
-  /// Each pipeline's first candidate; but only the first of all in a quick run, and beside a sweep's winners.
+  /// Picks each pipeline's first candidate. A quick run, or one beside a sweep's winners, takes only the very first.
   void add_finalists(const Packed& packed, Mode mode, std::int64_t tokens, double estimate,
                      std::vector<Trial>& finalists) {
     std::vector<Schedule> chosen;
@@ -295,7 +298,7 @@ class CaseRun {
         row.tokens = tokens;
         row.matrix = packed.timing->info;
         row.mode = mode;
-        row.is_default = true;  // So that the summary counts this failure.
+        row.is_default = true;  // This makes the summary count the failure.
         if (!trials_.attempt(row, [&] { add_finalists(packed, mode, tokens, estimate, finalists); })) results_.add(row);
       }
     }

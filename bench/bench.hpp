@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cases.hpp"
+#include "weights/schedule/schedule.hpp"
 #include "welter/linear.hpp"
 
 namespace welter::bench {
@@ -24,11 +25,11 @@ struct Options {
   bool pdl = false;                        ///< Time each schedule with PDL too.
   bool sweep = false;                      ///< Tune on other weights first, and time the winners.
   bool reuse = false;                      ///< Also time one copy of the weights, which may stay in the cache.
-  bool quick = false;  ///< Short turns, and of each layout's schedules only the first: for many token counts.
+  bool quick = false;  ///< Time only each layout's first schedule, in short turns. This suits many token counts.
   bool energy = false;
   bool once = false;  ///< Launch and check each schedule once, with no graph and no control: for a profiler.
   bool json = false;
-  std::filesystem::path output;  ///< Where JSON goes besides, if not empty.
+  std::filesystem::path output;  ///< If it is not empty, the JSON is also written to this file.
 };
 
 /// Prints each row as it is measured. Returns how many failed.

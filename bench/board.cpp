@@ -50,7 +50,7 @@ Board::Board(Device device) {
   if (start == nullptr || read_driver == nullptr || open == nullptr || start() != 0) return;
   std::array<char, 80> version{};
   if (read_driver(version.data(), version.size()) == 0) driver_ = version.data();
-  // By address, since CUDA and NVML number their devices differently.
+  // The GPU is looked up by its PCI address, since CUDA and NVML number their devices differently.
   if (open(pci_address(device).c_str(), &handle_) != 0) return;
   read_energy_ = find<void*, unsigned long long*>(nvml, "nvmlDeviceGetTotalEnergyConsumption");
 }

@@ -9,13 +9,13 @@
 namespace welter::bench {
 
 struct Power {
-  double watts = 0;         ///< The whole board's, idle draw included.
-  double microseconds = 0;  ///< Of one replay, at the clock that the board held under this load.
+  double watts = 0;         ///< The power of the whole board, including what it draws when idle.
+  double microseconds = 0;  ///< The time of one replay, at the clock that the board held under this load.
 };
 
 class Board {
  public:
-  /// Works without a GPU or NVML too, and then knows nothing.
+  /// Without a GPU or NVML it still works, and reports nothing.
   explicit Board(Device device);
 
   [[nodiscard]] const std::string& driver() const { return driver_; }

@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::int64_t kMostWeights = std::int64_t{1} << 32;
 
-/// Zero for anything but a whole number in range.
+/// Returns 0 for anything but a whole number in range.
 std::int64_t parse_side(std::string_view text) {
   std::int64_t side = 0;
   const char* end = std::from_chars(text.data(), text.data() + text.size(), side).ptr;

@@ -10,7 +10,8 @@ namespace welter::bench {
 /// cuBLAS is sometimes faster on more tokens than were asked for. These are the counts to try, in rising order.
 std::vector<std::int64_t> paddings(std::int64_t tokens);
 
-/// A trial of each algorithm that cuBLASLt suggests for the product padded to `row.padded_tokens`. None on the CPU.
+/// Returns a trial of each algorithm that cuBLASLt suggests for the product padded to `row.padded_tokens`. On the CPU
+/// there are none.
 std::vector<Trial> cublas_trials(const Row& row, const Workload& workload, const Buffer& workspace, const Queue& queue);
 
 }  // namespace welter::bench

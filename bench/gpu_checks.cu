@@ -18,11 +18,11 @@ __global__ void read_all(const uint4* __restrict__ memory, std::size_t count, un
     const uint4 words = memory[index];
     digest ^= words.x ^ words.y ^ words.z ^ words.w;
   }
-  // Almost never true, but the compiler cannot know, so the loads stay.
+  // This is almost never true, but the compiler cannot know that, so it keeps the loads.
   if (digest == 0x5eedbeef) *sink = digest;
 }
 
-/// A warp for each output. Neighbouring warps share a row of weights, which thus comes from memory once.
+/// One warp computes each output. Neighbouring warps use the same row of weights, so it is read from memory once.
 __global__ void reference(const std::uint16_t* weights, const std::uint16_t* x, std::size_t out_features,
                           std::size_t in_features, std::size_t tokens, Expected* expected) {
   for (std::size_t output = thread_index() / kLanes; output < out_features * tokens;

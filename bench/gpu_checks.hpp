@@ -21,7 +21,8 @@ void launch_read(Grid grid, const void* memory, std::size_t bytes, unsigned long
 void launch_reference(Grid grid, const std::uint16_t* weights, const std::uint16_t* x, std::int64_t out_features,
                       std::int64_t in_features, std::int64_t tokens, Expected* expected);
 
-/// Raises `worst` to the bits of the largest error: floats that are not negative order as their bits do.
+/// Raises `worst` to the bits of the largest error. That works because floats that are not negative sort as their bits
+/// do.
 void launch_worst_error(Grid grid, const std::uint16_t* y, std::size_t outputs, const Expected* expected,
                         std::size_t period, unsigned long long* worst);
 

@@ -11,9 +11,9 @@
 namespace welter::bench {
 namespace {
 
-/// Smaller matrices are routers and the like: few of a model's bytes, and not what its time goes on.
+/// Smaller matrices are routers and the like, which take little of a model's memory and time.
 constexpr std::int64_t kShortestSide = 16;
-/// So that a vocabulary's tall matrix does not fill a case alone.
+/// This limit keeps a vocabulary's tall matrix from filling a case alone.
 constexpr std::int64_t kMostBandRows = 2048;
 
 struct Matrix {
@@ -72,7 +72,8 @@ std::vector<Case> own_shapes(const std::shared_ptr<const Model>& model) {
   std::vector<Case> cases;
   for (const auto& entry : by_shape) {
     const Matrix timed = entry.second[entry.second.size() / 2];
-    const Matrix tuned = entry.second.front();  // The same one only if the model has no other of this shape.
+    // Tuning and timing use the same matrix only if the model has no other of this shape.
+    const Matrix tuned = entry.second.front();
     cases.push_back({model->reader.tensors()[timed.tensor].name, true, timed.shape, [=](Purpose purpose) {
                        return model->read(purpose == Purpose::timing ? timed : tuned, timed.shape.out_features);
                      }});

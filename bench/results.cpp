@@ -172,7 +172,7 @@ Results::Results(const Options& options, const Rig& rig, const Board& board)
   run["cache_bytes"] = rig.cache_bytes();
   run["quick"] = options.quick;
   run["energy"] = energy;
-  run["tolerance"] = "2^-8 |y| + 2^-10 sqrt(sum (w x)^2), against FP32; error is the largest share of it";
+  run["tolerance"] = "2^-8 |y| + 2^-10 sqrt(sum (w x)^2), against FP32; error is the largest fraction of it";
   write_json(fmt::format("{{\"run\":{},\"rows\":[\n", one_line(run)));
   if (!table_) return;
   for (const auto& [name, value] : facts) std::cout << fmt::format("{}: {}\n", name, value);

@@ -28,7 +28,7 @@ class Rig : public Stopwatch {
   virtual std::int64_t count_differences(std::span<const Bf16> first, const Bf16* second) = 0;
 };
 
-/// Only in a CUDA build.
+/// This exists only in a CUDA build.
 std::unique_ptr<Rig> make_gpu_rig(Device device);
 
 /// Throws if there is no such device.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cases.hpp"
+#include "weights/schedule/schedule.hpp"
 #include "welter/linear.hpp"
 
 namespace welter::bench {
@@ -25,15 +26,16 @@ struct Row {
   Subject subject = Subject::product;
   const Case* source = nullptr;
   std::int64_t tokens = 0;
-  std::int64_t padded_tokens = 0;  ///< What cuBLAS was given, which is more than `tokens` if that is faster.
+  /// The tokens that cuBLAS was given, which are more than `tokens` if that is faster.
+  std::int64_t padded_tokens = 0;
   std::optional<MatrixInfo> matrix;
   std::optional<Schedule> schedule;
   Mode mode = Mode::fast;
-  bool is_default = false;  ///< What a `Linear` with no plan chooses in that mode.
-  bool is_tuned = false;    ///< The fastest of its family on the tuning weights.
-  int copies = 0;           ///< Of the weights, used in turn.
+  bool is_default = false;  ///< A `Linear` with no plan chooses this schedule in that mode.
+  bool is_tuned = false;    ///< This was the fastest schedule of its family on the tuning weights.
+  int copies = 0;           ///< The copies of the weights, which are used in turn.
   bool beyond_cache = false;
-  std::int64_t bytes = 0;       ///< That the subject has to move.
+  std::int64_t bytes = 0;       ///< The bytes that the subject has to move.
   std::vector<double> samples;  ///< Microseconds for one launch.
   std::optional<double> cublas_microseconds;
   std::optional<double> dense_microseconds;
@@ -43,7 +45,7 @@ struct Row {
   std::string failure;
 
   [[nodiscard]] bool is_timed() const { return failure.empty() && !samples.empty(); }
-  /// The median; infinite unless `is_timed`.
+  /// Returns the median, or infinity unless `is_timed`.
   [[nodiscard]] double microseconds() const {
     if (!is_timed()) return std::numeric_limits<double>::infinity();
     std::vector<double> sorted = samples;

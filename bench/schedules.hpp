@@ -31,7 +31,8 @@ std::string_view mode_name(Mode mode);
 /// What the layer chooses, launched without PDL.
 Schedule plain_choice(const Linear& linear, std::int64_t tokens);
 
-/// The candidates that the options allow, the default first if it is among them, and then their PDL twins.
+/// Returns the candidates that the options allow, with the default first if it is among them, and then the same with
+/// PDL.
 std::vector<Schedule> allowed_schedules(const Linear& linear, std::int64_t tokens, const Options& options);
 
 /// Whether two schedules compete for the same row of results.

@@ -13,7 +13,7 @@ constexpr std::array<std::int64_t, 3> kBandEnds = {64, 256, INT64_MAX};
 
 using Sweep = std::map<std::int64_t, const Row*>;
 
-/// A schedule that has no form with PDL is what a caller who asks for PDL gets, so it belongs to both sweeps.
+/// A schedule that cannot use PDL is also what a caller with PDL gets, so it belongs to both sweeps.
 Sweep sweep_of(std::span<const Row> rows, const Summary& key) {
   Sweep sweep;
   for (const Row& row : rows) {

@@ -1,4 +1,4 @@
-// What a sweep over token counts comes to: the built-in rule's worst speed-up, and the geometric mean.
+// The summary of a sweep over token counts: the built-in rule's worst speed-up, and the geometric mean.
 #pragma once
 
 #include <cstdint>
@@ -19,14 +19,15 @@ struct Summary {
   std::int64_t first_tokens = 0;
   std::int64_t last_tokens = 0;
   int counts = 0;
-  int failures = 0;  ///< Counts with no speed-up, since a row failed. Without all of them there are no figures.
+  /// The token counts that have no speed-up, because a row failed. If there are any, the figures are left out.
+  int failures = 0;
   double worst = 0;
   std::int64_t worst_tokens = 0;
   double geometric_mean = 0;
 };
 
-/// Over all counts, and then, if they lie in several, over each of three bands: up to 64 tokens, up to 256, and beyond.
-/// `rows` are the rule's products. The control is cuBLAS on a GPU, and `dense` on the CPU.
+/// Summarises all token counts and then, if they lie in several, each of three bands: up to 64 tokens, up to 256, and
+/// beyond. `rows` are the rule's products. The control is cuBLAS on a GPU, and `dense` on the CPU.
 std::vector<Summary> summarise(std::span<const Row> rows, bool on_gpu);
 
 }  // namespace welter::bench

@@ -10,20 +10,20 @@
 namespace welter::bench {
 namespace {
 
-/// Samples after the first, which warms up.
+/// The number of samples, not counting a first one that warms up.
 constexpr int kSamples = 3;
-/// A replay this long needs neither a warm-up nor company to be steady.
+/// A replay this long gives a steady time without a warm-up or repeats.
 constexpr double kLongMicroseconds = 2000;
 /// Long products take a GPU to its power limit, where its clock swings for tens of milliseconds.
 constexpr double kSettledMicroseconds = 100e3;
-/// A graph's own cost, a few microseconds, is lost in this much work.
+/// With this much work in a graph, its own cost of a few microseconds does not matter.
 constexpr double kGraphMicroseconds = 600;
 /// PDL gains between launches, so one alone would not show it.
 constexpr int kFewestLaunches = 2;
 constexpr int kMostLaps = 8;
 constexpr int kLaunchesOfOneCopy = 10;
 
-/// Whole rounds of the copies, so that each copy is used again as late as can be.
+/// A graph goes through all the copies a whole number of times, so that each copy is used again as late as possible.
 int launches_for(const Row& row, double estimate) {
   const int lap = row.copies == 1 ? kLaunchesOfOneCopy : row.copies;
   if (estimate <= 0) return lap;
@@ -50,7 +50,8 @@ bool Trials::attempt(Row& row, const std::function<void()>& step) {
     } catch (const DeviceLost&) {
       throw;
     } catch (const Error& error) {
-      rig_.wait();  // Tells a refused launch from a crash, which any later call reports as its own error.
+      // Waiting tells a refused launch from a crash, which any later call would report as its own error.
+      rig_.wait();
       row.failure = error.what();
     }
   } catch (const DeviceLost& lost) {
@@ -146,7 +147,8 @@ void Trials::time_in_short_turns(std::span<Trial> trials, Workload& workload, do
       if (trials[index].row.failure.empty()) order.push_back(index);
     }
     if (order.empty()) return;
-    // There and back, which cancels a drifting clock. The turn in front only hides the host's delay in launching.
+    // The trials run forwards and then backwards, which cancels the clock's drift. The extra turn at the start only
+    // hides the host's delay in launching.
     std::vector turns{recordings[order.back()]};
     for (const std::size_t index : order) turns.push_back(recordings[index]);
     for (auto index = order.rbegin(); index != order.rend(); ++index) turns.push_back(recordings[*index]);

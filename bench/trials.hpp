@@ -13,7 +13,7 @@ namespace welter::bench {
 struct Trial {
   Row row;
   std::function<void(int copy)> launch;
-  /// Of the largest `relative_error`. A trial with no tokens has no outputs to check.
+  /// The limit for the largest `relative_error`. A trial with no tokens has no outputs to check.
   double error_limit = 1;
 };
 
@@ -35,8 +35,8 @@ class Trials {
   /// Times every trial in turn on each seed of inputs, so that a drifting clock treats all alike.
   void time_interleaved(std::span<Trial> trials, Workload& workload, double estimate);
 
-  /// The same in turns of about a millisecond, back to back, which is too short for a power limit to tell the trials
-  /// apart: all run at one clock. Each trial's recording is checked on each of the first `seeds` seeds.
+  /// Does the same in turns of about a millisecond, back to back. Those are too short for a power limit to react, so
+  /// all trials run at one clock. Each trial's recording is checked on each of the first `seeds` seeds.
   void time_in_short_turns(std::span<Trial> trials, Workload& workload, double estimate, int seeds);
 
   void measure_energy(Trial& trial);

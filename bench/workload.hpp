@@ -15,11 +15,11 @@ namespace welter::bench {
 inline constexpr int kInputSeeds = 3;
 inline constexpr std::size_t kFewestCopies = 5;
 
-/// Equal copies of some bytes. Going round them, no product finds its weights in the cache.
+/// Equal copies of some bytes. Products use them in turn, so that none finds its weights in the cache.
 class Copies {
  public:
   Copies() = default;
-  /// At least five, together over four times the cache; or only one, unless `rotate`.
+  /// Makes at least five copies, which together are over four times the cache. Without `rotate` it makes only one.
   Copies(Rig& rig, std::span<const std::byte> original, bool rotate);
 
   [[nodiscard]] int count() const { return count_; }

@@ -9,9 +9,11 @@
 #include "base/synthetic.hpp"
 #include "commands.hpp"
 #include "terminal.hpp"
+#include "tune/plan_file.hpp"
 #include "weights/cpu/kernels.hpp"
 #include "weights/linear/cublas.hpp"
-#include "welter/plan.hpp"
+#include "weights/schedule/schedule.hpp"
+#include "welter/linear.hpp"
 
 namespace welter::cli {
 namespace {
@@ -24,7 +26,7 @@ struct Finding {
 
 using Findings = std::vector<Finding>;
 
-/// Adds what `look` returns, or as a problem what it throws. Says whether all was well.
+/// Adds what `look` returns as a finding, or what it throws as a problem. Returns whether all was well.
 bool examine(Findings& findings, const std::string& subject, const std::function<std::string()>& look) {
   try {
     findings.push_back({subject, look()});
@@ -56,9 +58,9 @@ Schedule try_product(Layout layout, std::int64_t tokens, const Queue& queue) {
 
   const PackedMatrix matrix({dense.as<Bf16>(), kSide, kSide}, layout, LayoutPolicy::forced, queue);
   const Product product{x.as<Bf16>(), y.as<Bf16>(), tokens};
-  const Schedule schedule = default_schedule(matrix.info(), tokens, queue.device);
-  const Buffer workspace(workspace_bytes(matrix.info(), product, schedule, queue.device), queue.device);
-  multiply(matrix.view(), product, schedule, workspace.span(), queue);
+  const Linear linear(matrix.view(), queue.device);
+  const Buffer workspace(linear.workspace_bytes(tokens), queue.device);
+  linear.multiply(product, workspace.span(), queue);
   const Buffer outputs = copy_to(Device::cpu(), y.span(), queue);
   for (std::int64_t index = 0; index < tokens * kSide; ++index) {
     if (outputs.as<Bf16>()[index] != weights[index % kSide * kSide + index / kSide]) {
@@ -66,7 +68,7 @@ Schedule try_product(Layout layout, std::int64_t tokens, const Queue& queue) {
                               tokens, layout_name(layout)));
     }
   }
-  return schedule;
+  return linear.schedule(product);
 }
 
 std::string try_kernels(Device device) {
@@ -91,7 +93,7 @@ std::string describe_plan(const GpuProperties& gpu) {
   return fmt::format("{} entries in {}", plan.choices.size(), cached_plan_path(gpu).native());
 }
 
-/// PyTorch brings its own, so its absence here is no fault.
+/// PyTorch brings its own cuBLAS, so it is no problem if there is none here.
 std::string describe_cublas() {
 #ifdef WELTER_HAS_CUDA
   try {
@@ -153,7 +155,7 @@ void add_doctor(CLI::App& app) {
   const auto arguments = std::make_shared<DoctorArguments>();
   CLI::App* command = app.add_subcommand("doctor", "Check the driver, the GPUs and the kernels, and say what to do");
   command->add_flag("--json", arguments->json, "Print JSON in place of the table");
-  // How the Python package adds what it found. The empty group hides it.
+  // The Python package passes its own findings through this option. The empty group hides it from the help.
   command->add_option("--finding", arguments->more)->group("");
   command->callback([arguments] { run_doctor(*arguments); });
 }

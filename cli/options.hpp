@@ -16,7 +16,7 @@ namespace welter::cli {
 inline constexpr std::int64_t kMostTokens = 1 << 16;
 inline constexpr int kMostThreads = 1024;
 
-/// Makes a name that does not parse a matter of usage.
+/// Turns a name that does not parse into a usage error.
 template <class Parse>
 auto parse_each(const std::string& flag, const std::vector<std::string>& texts, Parse parse) {
   std::vector<decltype(parse(texts.front()))> values;

@@ -8,6 +8,7 @@
 #include "load/budget.hpp"
 #include "options.hpp"
 #include "terminal.hpp"
+#include "tune/plan_file.hpp"
 #include "tune/tune.hpp"
 #include "welter/bundle.hpp"
 

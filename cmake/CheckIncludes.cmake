@@ -1,6 +1,7 @@
 # A script that fails if one of FILES includes a header of ours that SUBJECT may not see. VISIBLE lists the folders of
 # ROOT/src and the public headers that it may see.
 cmake_minimum_required(VERSION 3.22)
+list(JOIN VISIBLE | visible_pattern)
 foreach(file ${FILES})
   cmake_path(GET file PARENT_PATH folder)
   file(STRINGS ${file} lines REGEX "^[ \t]*#[ \t]*include")
@@ -12,9 +13,7 @@ foreach(file ${FILES})
       endif()
       cmake_path(NORMAL_PATH header)
       cmake_path(RELATIVE_PATH header BASE_DIRECTORY ${ROOT})
-      string(REGEX REPLACE "^src/([^/]*)/.*" "\\1" owner ${header})
-      string(REGEX REPLACE "^include/" "" owner ${owner})
-      if(NOT owner IN_LIST VISIBLE)
+      if(NOT header MATCHES "^(src|include)/(${visible_pattern})(/|$)")
         message(SEND_ERROR "${file} includes ${header}, which is neither in ${SUBJECT} nor in a subject below it")
       endif()
       break()

@@ -10,22 +10,24 @@ function(welter_add_objects target)
   set_property(GLOBAL APPEND PROPERTY WELTER_OBJECT_LIBRARIES ${target})
 endfunction()
 
-# Makes the target welter_NAME from the folder src/NAME.
+# Makes a target from the folder src/NAME: welter_kv from kv, and welter_weights_cpu from weights/cpu.
 #   DEPENDS  the subjects below it. It may also use what those depend on.
 #   HEADERS  its public headers, in include/welter/.
 #   FOLDERS  other folders of src/ that belong to it.
 function(welter_add_subject name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "DEPENDS;HEADERS;FOLDERS;SOURCES")
-  set(target welter_${name})
+  string(REPLACE / _ target welter_${name})
   welter_add_objects(${target} ${arg_SOURCES})
 
   list(TRANSFORM arg_HEADERS PREPEND welter/)
   set(visible ${name} ${arg_FOLDERS} ${arg_HEADERS})
   foreach(below ${arg_DEPENDS})
-    target_link_libraries(${target} PUBLIC welter_${below})
-    get_target_property(inherited welter_${below} WELTER_VISIBLE)
+    string(REPLACE / _ lower_target welter_${below})
+    target_link_libraries(${target} PUBLIC ${lower_target})
+    get_target_property(inherited ${lower_target} WELTER_VISIBLE)
     list(APPEND visible ${inherited})
   endforeach()
+  list(REMOVE_DUPLICATES visible)
   set_target_properties(${target} PROPERTIES WELTER_VISIBLE "${visible}")
 
   # The compiler has one include path for all subjects, and the public headers of all lie in one folder. So the
@@ -37,10 +39,10 @@ function(welter_add_subject name)
     list(APPEND files ${found})
   endforeach()
   set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/CheckIncludes.cmake)
-  add_custom_command(OUTPUT ${name}.checked
+  add_custom_command(OUTPUT includes.checked
     COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DSUBJECT=${name} "-DVISIBLE=${visible}" "-DFILES=${files}" -P ${script}
-    COMMAND ${CMAKE_COMMAND} -E touch ${name}.checked
+    COMMAND ${CMAKE_COMMAND} -E touch includes.checked
     DEPENDS ${files} ${script} COMMENT "Checking the includes of ${name}" VERBATIM)
-  add_custom_target(${target}_includes DEPENDS ${name}.checked)
+  add_custom_target(${target}_includes DEPENDS includes.checked)
   add_dependencies(${target} ${target}_includes)
 endfunction()

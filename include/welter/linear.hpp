@@ -1,33 +1,33 @@
-// A packed matrix that is ready to multiply: what an engine holds for each layer.
+// A packed matrix that is ready to multiply. An engine holds one for each layer.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
-#include <vector>
 
-#include "welter/decode_ahead.hpp"
-#include "welter/merge.hpp"
+#include "welter/plan.hpp"
 
 #pragma GCC visibility push(default)
 namespace welter {
 
+class TensorReader;
+
 enum class Mode : std::int32_t {
-  fast,            ///< The plan, else the built-in rule.
-  exact,           ///< The caller's `ExactSchedules`, else decoding for a BF16 product.
-  batch_invariant  ///< A token's output does not depend on how many others share the product.
+  fast,            ///< Follow the plan, or else the built-in rule.
+  exact,           ///< Follow the caller's `ExactSchedules`, or else decode for a BF16 product.
+  batch_invariant  ///< A token's output does not depend on how many other tokens are in the product.
 };
 
-/// Turns token counts into schedules on one device. The rule takes longer than a launch, so matrices that it cannot
-/// tell apart share its answers. Threads may share a scheduler.
+/// Chooses schedules on one device, from a plan or by the built-in rule. The rule takes longer than a launch, so the
+/// scheduler remembers its answers for all its matrices. It is thread-safe.
 class Scheduler {
  public:
   struct Route {
-    Schedule alone;
-    std::optional<Choice> ahead;  ///< In a `Pass`, if the plan decodes this product ahead.
+    Schedule alone;               ///< How the product runs outside a `Pass`.
+    std::optional<Choice> ahead;  ///< How it runs in a `Pass`, if the plan decodes it ahead.
   };
 
   explicit Scheduler(Device device, Plan plan = {});
@@ -35,44 +35,49 @@ class Scheduler {
 
   [[nodiscard]] Device device() const;
   [[nodiscard]] Plan plan() const;
-  /// Later products of every `Linear` with this scheduler follow `plan`. Their workspaces may differ.
+  /// Later products of every `Linear` with this scheduler follow `plan`. They may need another size of workspace.
   void follow(Plan plan);
-  /// With `pdl` on where it applies, so no kernel may still be writing the matrix. `parts` is what `Mode::exact`
-  /// found in its table.
+  /// The schedule has `pdl` on where that applies, so no kernel may still be writing the matrix. For `Mode::exact`,
+  /// `parts` is the entry of the `ExactSchedules`.
   [[nodiscard]] Route route(const MatrixInfo& matrix, std::int64_t tokens, Mode mode, int parts = 0) const;
 
  private:
+  friend class Linear;
   struct State;
   std::unique_ptr<State> state_;
+  std::atomic<std::uint64_t> revision_ = 0;  // Counts changes, so that a `Linear` knows when to ask again.
 };
 
-/// For the matrices of one shape: into how many parts the caller's own BF16 product was seen to cut each sum, as
-/// `schedule_in_parts` does. That holds for contiguous operands on 256-byte boundaries, since cuBLAS chooses by those
-/// too.
+/// Records, for the matrices of one shape, into how many consecutive parts the caller's own BF16 product was seen to
+/// cut each sum. That holds only for contiguous operands on 256-byte boundaries, since cuBLAS also chooses its
+/// algorithm by strides and alignment. It is thread-safe.
 class ExactSchedules {
  public:
   ExactSchedules();
   ~ExactSchedules();
 
-  /// 0 for `parts` records that it adds in some other way.
+  /// A `parts` of 0 records that the caller's product adds in some other way.
   void set(std::int64_t tokens, bool has_bias, int parts);
   [[nodiscard]] std::optional<int> find(std::int64_t tokens, bool has_bias) const;
 
  private:
+  friend class Linear;
   struct State;
   std::unique_ptr<State> state_;
+  std::atomic<std::uint64_t> revision_ = 0;  // Counts changes, so that a `Linear` knows when to ask again.
 };
 
 struct LinearOptions {
   Epilogue epilogue = Epilogue::none;
   Mode mode = Mode::fast;
-  std::shared_ptr<const Scheduler> scheduler{};   ///< If null, the device's built-in rule.
-  std::shared_ptr<const ExactSchedules> exact{};  ///< If null, `Mode::exact` always decodes.
-  std::vector<PartRows> parts{};                  ///< What was merged. If empty, one part is all of the matrix.
+  std::shared_ptr<const Scheduler> scheduler{};   ///< If it is null, the built-in rule chooses.
+  std::shared_ptr<const ExactSchedules> exact{};  ///< If it is null, `Mode::exact` always decodes.
 };
 
-/// It never changes, so threads may share it, and a copy shares its bytes. On a GPU its products never allocate device
-/// memory or synchronise. Every function takes a product's epilogue from the `Linear`, not from the `Product`.
+/// Several threads may use one `Linear` at once, and a copy refers to the same bytes. On a GPU its products never
+/// allocate device memory or synchronise. Every function takes the epilogue from the `Linear`, not from the `Product`.
+///
+/// It keeps the schedule of its latest token count, so `workspace_bytes` and `multiply` resolve it once between them.
 class Linear {
  public:
   /// Borrows bytes that `device` can read, that are written by now, and that outlive this object and its copies.
@@ -80,7 +85,7 @@ class Linear {
   /// Packs `weights` in memory of its own: in `layout`, or in `dense` if that is not `worth_packing`. Waits for the
   /// queue.
   Linear(const DenseView& weights, Layout layout, const Queue& queue, LinearOptions options = {});
-  /// Likewise from a bundle's tensors, which are merged as the epilogue needs.
+  /// Does the same for a bundle's tensors. They lie one below the other, or for SwiGLU their rows alternate.
   Linear(const TensorReader& reader, std::span<const std::size_t> tensors, Layout layout, const Queue& queue,
          const LinearOptions& options = {});
 
@@ -91,30 +96,43 @@ class Linear {
   /// The width of y.
   [[nodiscard]] std::int64_t out_features() const;
 
-  /// How this product runs outside a pass. Only its sizes, strides and alignment matter. Where the pipeline is
-  /// `full_decode`, an engine with a BF16 product of its own may `decode` and run that; for `Mode::exact` it must.
+  /// How this product runs outside a pass. Only its sizes, strides and alignment matter. In `Mode::exact`, the pipeline
+  /// `full_decode` means that no kernel adds in the caller's order: the caller must `decode` and run its own product.
   [[nodiscard]] Schedule schedule(const Product& product) const;
-  /// How a pass decodes it ahead, if the plan says so.
+  /// How a pass decodes the matrix ahead for this many tokens, if the plan says that it does.
   [[nodiscard]] std::optional<Choice> ahead(std::int64_t tokens) const;
 
-  /// More tokens may need less.
+  /// Only the product's sizes, strides and alignment matter. More tokens may need less.
   [[nodiscard]] std::size_t workspace_bytes(const Product& product) const;
-  /// What the product needs once a pass has decoded it ahead, or 0 if none would.
+  /// The same for a contiguous x that is aligned to 16 bytes. In `Mode::exact` it is for a product without a bias.
+  [[nodiscard]] std::size_t workspace_bytes(std::int64_t tokens) const {
+    return workspace_bytes(Product{.tokens = tokens});
+  }
+  /// The workspace that the product needs once a pass has decoded it ahead, or 0 if no pass would.
   [[nodiscard]] std::size_t workspace_bytes_ahead(const Product& product) const;
 
-  /// `workspace` is aligned to 256 bytes; its contents do not matter.
+  /// `workspace` is aligned to 256 bytes, and its contents do not matter.
   void multiply(const Product& product, std::span<std::byte> workspace, const Queue& queue) const;
-  /// For an engine that ran its own product on the decoded weights: `Epilogue::swiglu` of that contiguous output, which
-  /// is aligned to 4 bytes. Only on a GPU, since the CPU never decodes a matrix for a fast product.
-  void apply_swiglu(const Bf16* ungated, Bf16* y, std::int64_t tokens, const Queue& queue) const;
-  /// As the free functions of these names.
+
+  /// Multiplies a mixture of experts in one launch, which reads only the experts that have tokens. The matrix, and the
+  /// bias, is a stack of `routing.token_ends.size()` experts of equal height, and y is as wide as one expert is high.
+  /// Tokens past the last end are left unwritten. On a GPU every token of x must start on a 16-byte boundary.
   void multiply_routed(const Routing& routing, const Product& product, const Queue& queue) const;
+
+  /// Looks up embeddings: row i of `out` becomes row `rows[i]` of the matrix. An index out of range throws on the CPU,
+  /// and gives a row of NaN on a GPU.
   void gather_rows(std::span<const std::int64_t> rows, Bf16* out, const Queue& queue) const;
+
+  /// Writes every weight back, bit for bit, as a contiguous row-major matrix.
   void decode(Bf16* weights, const Queue& queue) const;
 
  private:
   friend class Pass;
+  struct Resolved;
+  struct LastResolved;
+
   Linear(const std::shared_ptr<const PackedMatrix>& owned, Device device, LinearOptions options);
+  [[nodiscard]] Resolved resolve(const Product& product) const;
   [[nodiscard]] Product completed(Product product) const;
   void require_device(const Queue& queue) const;
 
@@ -122,41 +140,42 @@ class Linear {
   Device device_;
   LinearOptions options_;
   std::shared_ptr<const PackedMatrix> owned_;
+  std::shared_ptr<LastResolved> last_;
 };
 
-/// Whether a CUDA graph that was captured on one matrix is right for the other, at the same address.
+/// Whether a CUDA graph that was captured on one matrix is also right for the other, if that lies at the same address.
 bool is_launched_alike(const MatrixInfo& captured, const MatrixInfo& matrix);
 
-/// How to describe new weights that take the place of `held`: launched alike if they can be, and otherwise with room
-/// for their own successors.
+/// Describes new weights that replace `held`, so that they are launched alike if that is possible. Otherwise the
+/// description leaves room for later weights that are slightly larger.
 MatrixInfo successor(const MatrixInfo& held, MatrixInfo next);
 
-/// One pass through a model at one token count, in which `DecodeAhead` serves the layers whose plan says so.
+/// One pass through a model at one token count, which decodes ahead on a side stream for the layers whose plan says so.
+/// It never allocates device memory or synchronises. A CUDA graph can capture it, from construction to destruction.
 class Pass {
  public:
-  /// The layers, as they are expected to be used.
+  /// The layers, in the order in which they are expected to be used.
   using Order = std::span<const Linear* const>;
 
-  /// What the slots take. Layers that would need more than `room_bytes` are not decoded ahead.
+  /// The size of the slots. Layers that would need more than `room_bytes` are not decoded ahead.
   static std::size_t slot_bytes(Order order, std::int64_t tokens, std::size_t room_bytes = SIZE_MAX);
 
-  /// `slots`, the layers' bytes and `side_stream` are as for `DecodeAhead`.
+  /// `slots` is aligned to 256 bytes, and `side_stream` is a second cudaStream_t of the queue's device. Both, and the
+  /// layers' bytes, must outlive this object.
   Pass(Order order, std::int64_t tokens, std::span<std::byte> slots, const Queue& queue, void* side_stream,
        std::size_t room_bytes = SIZE_MAX);
+  /// Makes the queue wait for the side stream. Later work in the queue may then reuse the slots.
+  ~Pass();
 
   /// How this product is decoded ahead, or nothing if it runs as it would outside the pass.
   [[nodiscard]] std::optional<Choice> ahead(const Linear& linear, std::int64_t tokens) const;
   [[nodiscard]] std::size_t workspace_bytes(const Linear& linear, const Product& product) const;
-  /// Any layer, order and token count is right; the expected ones are faster.
+  /// Any layer, order and token count gives the right result. The expected ones are faster.
   void multiply(const Linear& linear, const Product& product, std::span<std::byte> workspace);
-  /// For a layer whose pipeline `ahead` is `full_decode`: calls the engine's own product with the decoded weights.
-  void use_decoded(const Linear& linear, const std::function<void(const Bf16* weights)>& product);
 
  private:
-  std::vector<DecodeAhead::Item> items_;
-  std::int64_t tokens_;
-  Queue queue_;
-  DecodeAhead ahead_;
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace welter

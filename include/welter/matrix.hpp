@@ -1,4 +1,4 @@
-// Matrices in a resident layout: encoding them, and getting their weights back.
+// Matrices in a resident layout, and how to encode them.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@
 #pragma GCC visibility push(default)
 namespace welter {
 
-/// How a matrix lies in memory. Built at load and never stored; docs/layouts.md draws each one.
+/// How a matrix lies in memory. A layout is built at load and never stored; docs/layouts.md draws each one.
 enum class Layout : std::int32_t { dense, palette, huffman, block };
 
 std::span<const Layout> all_layouts();
@@ -21,16 +21,16 @@ std::string_view layout_name(Layout layout);
 /// Throws, listing the valid names, on any other.
 Layout parse_layout(std::string_view name);
 
-/// What the host must know of a packed matrix to launch work on it. Plain data, free to copy.
+/// What the host must know of a packed matrix to launch work on it. It is plain data, and cheap to copy.
 struct MatrixInfo {
   Layout layout = Layout::dense;
   std::int32_t max_tile_bytes = 0;  ///< What a kernel must reserve to hold any one tile.
   std::int64_t out_features = 0;
   std::int64_t in_features = 0;
-  std::int64_t packed_bytes = 0;    ///< Everything, metadata and padding included.
+  std::int64_t packed_bytes = 0;    ///< The whole size, including metadata and padding.
   std::int64_t table_bytes = 0;     ///< The part of packed_bytes that is the Huffman table.
-  std::int64_t patches = 0;         ///< Weights that the layout's code misses, kept beside it.
-  std::int64_t verbatim_tiles = 0;  ///< Tiles with rows that would not shrink, kept as they are.
+  std::int64_t patches = 0;         ///< The weights that the layout's code cannot express, and keeps apart.
+  std::int64_t verbatim_tiles = 0;  ///< The tiles with rows that would not shrink, and are kept as they are.
 
   [[nodiscard]] double bits_per_weight() const {
     return 8.0 * static_cast<double>(packed_bytes) / static_cast<double>(out_features * in_features);
@@ -55,7 +55,7 @@ struct DenseView {
 /// Returns that many bytes on the queue's device. The caller of `encode` keeps owning them.
 using Allocator = std::function<std::byte*(std::size_t bytes)>;
 
-/// What `encode` would give, without building it.
+/// Describes what `encode` would produce, without building it.
 MatrixInfo measure(const DenseView& weights, Layout layout, const Queue& queue);
 
 /// Whether a matrix is at least 3% smaller than its BF16 values. Layouts pad to whole tiles, so a thin one is not.
@@ -73,20 +73,10 @@ inline constexpr std::int32_t kMaxFeatures = 1 << 24;
 PackedView encode(const DenseView& weights, Layout layout, LayoutPolicy policy, const Allocator& allocate,
                   const Queue& queue);
 
-/// Writes every weight back, bit for bit, as a contiguous row-major matrix. A GPU gives the work at most
-/// `multiprocessors` SMs' worth of blocks, or all of them for 0. Never allocates or synchronises.
-void decode(const PackedView& matrix, Bf16* weights, const Queue& queue, int multiprocessors = 0);
-
-/// An embedding look-up: row i of `out` becomes row `rows[i]` of the matrix. An index out of range throws on the
-/// CPU, and gives a row of NaN on a GPU. Never allocates or synchronises.
-void gather_rows(const PackedView& matrix, std::span<const std::int64_t> rows, Bf16* out, const Queue& queue);
-
 /// A packed matrix that owns its memory.
 class PackedMatrix {
  public:
   PackedMatrix(const DenseView& weights, Layout layout, LayoutPolicy policy, const Queue& queue);
-  /// Copies `source`, from host memory or from that device's, to the queue's device. Waits for the queue.
-  PackedMatrix(const PackedView& source, const Queue& queue);
 
   [[nodiscard]] const MatrixInfo& info() const { return info_; }
   [[nodiscard]] PackedView view() const { return {info_, memory_.data()}; }

@@ -14,45 +14,42 @@
 #pragma GCC visibility push(default)
 namespace welter {
 
-/// The products that share an entry of a plan.
+/// The products that one entry of a plan applies to.
 struct PlanKey {
-  std::int64_t tokens = 1;  ///< The last count of a range.
+  std::int64_t tokens = 1;  ///< The last token count of the range.
   Layout layout = Layout::dense;
   std::int64_t out_features = 0;
   std::int64_t in_features = 0;
-  /// The first; or 0 if `tokens` is a power of two that stands for every count above the one before.
+  /// The first token count of the range. It is 0 if `tokens` is a power of two and the range starts just above the
+  /// power of two before it.
   std::int64_t first_tokens = 0;
 
-  /// For the counts between the powers of two around `tokens`.
+  /// The key for the counts above one power of two and up to the next, which include `tokens`.
   static PlanKey of(const MatrixInfo& matrix, std::int64_t tokens);
-  /// The same matrices, for the counts from `first` to `last`.
+  /// The key of the same matrices, for the counts from `first` to `last`.
   [[nodiscard]] PlanKey between(std::int64_t first, std::int64_t last) const;
   [[nodiscard]] std::int64_t fewest_tokens() const { return first_tokens != 0 ? first_tokens : tokens / 2 + 1; }
   auto operator<=>(const PlanKey&) const = default;
 };
 
 struct Choice {
-  Schedule schedule;  ///< With `pdl` off: only the caller knows whether it is safe.
-  /// If not 0, `DecodeAhead` runs the pipeline's first step on this many SMs. A caller that does not decode ahead
-  /// should use `default_schedule` in place of such a choice.
+  Schedule schedule;  ///< Its `pdl` is off, since only the caller knows whether that is safe.
+  /// If not 0, a `Pass` runs the pipeline's first step ahead of time on this many SMs. Outside a pass, such a product
+  /// follows the built-in rule.
   std::int32_t decode_multiprocessors = 0;
 
   bool operator==(const Choice&) const = default;
 };
 
-/// "huffman 14336x4096".
-std::string describe(const PlanKey& key);
-/// The schedule's line, and how it decodes ahead.
-std::string describe(const Choice& choice, Layout layout);
-
 struct Plan {
-  std::string gpu;                      ///< As `GpuProperties::name`.
+  std::string gpu;                      ///< The `GpuProperties::name` of the GPU that it was tuned on.
   std::map<PlanKey, Choice> choices{};  ///< Ranges of one layout and shape must not overlap.
 
-  /// Nothing where `default_schedule` applies: there is no entry, or this matrix's tiles are too large for it.
+  /// Returns nothing where the built-in rule applies: if there is no entry, or this matrix's tiles are too large for
+  /// it.
   [[nodiscard]] std::optional<Choice> find(const MatrixInfo& matrix, std::int64_t tokens,
                                            const GpuProperties& properties) const;
-  /// Returns those products to the built-in rule. An entry that covers others too keeps them.
+  /// Returns the products of `key` to the built-in rule. An entry that also covers other counts is kept for those.
   void erase(const PlanKey& key);
   bool operator==(const Plan&) const = default;
 };
@@ -60,14 +57,8 @@ struct Plan {
 /// Throws, naming the field, on a file that is not a valid plan.
 Plan read_plan(const std::filesystem::path& path);
 
-/// Makes the folder if need be. The file is replaced whole or not at all.
-void write_plan(const Plan& plan, const std::filesystem::path& path);
-
-/// Where a GPU's plan lies in the user's cache folder.
-std::filesystem::path cached_plan_path(const GpuProperties& gpu);
-
-/// The plan to run with: the one at `path`, or else the cached one. It is empty if none is cached, and also, after a
-/// call of `warn`, if the file is for another GPU.
+/// Reads the plan at `path`, or else the one in the user's cache. The result is empty if none is cached. If the file is
+/// for another GPU, it calls `warn` and the result is empty too.
 Plan load_plan(const GpuProperties& gpu, const std::optional<std::filesystem::path>& path,
                const std::function<void(const std::string& message)>& warn);
 

@@ -1,7 +1,8 @@
 // Welter for C, and for any language that can call C. docs/c-api.md is the guide.
 //
-// A function that returns a status has written its results only if that is WELTER_OK. No exception leaves any of
-// them. Objects other than passes never change once made, so threads may share them. What destroys one accepts NULL.
+// A function that returns a status has written its results only if that is WELTER_OK. No exception leaves any function.
+// Objects other than passes never change once they are made, so several threads may use them at once. Every function
+// that destroys an object accepts NULL.
 #ifndef WELTER_WELTER_H
 #define WELTER_WELTER_H
 
@@ -24,7 +25,7 @@ typedef uint16_t welter_bf16;
 
 // ---- Devices
 
-/// In place of a CUDA device's index.
+/// This stands for the CPU, in place of a CUDA device's index.
 enum { WELTER_CPU = -1 };
 
 /// Where a call runs. Unless a function says otherwise, the arrays passed beside it are in that device's memory.
@@ -34,7 +35,7 @@ typedef struct welter_queue {
   void* stream;     ///< A cudaStream_t.
 } welter_queue;
 
-/// Zero in a CPU-only build, and on a machine without a driver.
+/// Returns 0 in a CPU-only build, and on a machine without a driver.
 int32_t welter_gpu_count(void);
 
 /// Uninitialised memory, aligned to 256 bytes, for callers that have no allocator of their own. Destroying a GPU's
@@ -49,7 +50,7 @@ welter_status welter_copy(void* to, const void* from, size_t bytes, const welter
 
 // ---- Bundles
 
-/// A bundle, one packed file, or safetensors files that are not packed. Opening reads headers alone.
+/// A bundle, one packed file, or safetensors files that are not packed. Opening it reads only headers.
 typedef struct welter_bundle welter_bundle;
 welter_status welter_bundle_open(const char* path, welter_bundle** bundle);
 void welter_bundle_close(welter_bundle* bundle);
@@ -79,7 +80,7 @@ typedef struct welter_plan welter_plan;
 /// for another GPU, the plan is empty. A malformed file fails.
 welter_status welter_plan_load(const char* path, int32_t device, welter_plan** plan);
 
-/// Why the file was ignored, or NULL if it was not.
+/// Returns why the file was ignored, or NULL if it was not.
 const char* welter_plan_warning(const welter_plan* plan);
 void welter_plan_destroy(welter_plan* plan);
 
@@ -102,9 +103,9 @@ typedef struct welter_source {
   welter_role role;
 } welter_source;
 
-/// Gives each source, in the order of their use, a layout such that the matrices take at most `budget_bytes`: just
-/// enough are WELTER_HUFFMAN, spread evenly. Reads every source once. If they cannot fit it fails, naming the least
-/// budget that would do.
+/// Chooses a layout for each source, given in the order of their use, so that the matrices take at most `budget_bytes`.
+/// Just enough of them, spread evenly, get WELTER_HUFFMAN. It reads every source once. If they cannot fit, it fails and
+/// names the smallest budget that would do.
 welter_status welter_choose_layouts(const welter_bundle* bundle, const welter_source* sources, size_t count,
                                     size_t budget_bytes, const welter_queue* queue, welter_layout* layouts);
 
@@ -147,16 +148,17 @@ typedef struct welter_product {
   const welter_bf16* x;  ///< tokens x in_features. Fastest when every token starts on a 16-byte boundary.
   welter_bf16* y;        ///< tokens x out_features.
   int64_t tokens;
-  const welter_bf16* bias;  ///< NULL, or out_features values. WELTER_SWIGLU takes that many pairs: gate's, then up's.
+  /// This is NULL, or out_features values. For WELTER_SWIGLU it is that many pairs of a gate value and an up value.
+  const welter_bf16* bias;
   int64_t x_stride;
   int64_t y_stride;
 } welter_product;
 
-/// The workspace that a product needs, in a pass or not, which may be none. Of its pointers only their alignment
-/// matters, and NULL counts as aligned. More tokens may need less.
+/// Gives the size of the workspace that a product needs, whether in a pass or not. It may be 0. Only the alignment of
+/// the product's pointers matters, and NULL counts as aligned. More tokens may need less.
 welter_status welter_workspace_bytes(const welter_matrix* matrix, const welter_product* product, size_t* bytes);
 
-/// `workspace` is aligned to 256 bytes. Its contents do not matter, so one stream's products can all share one.
+/// `workspace` is aligned to 256 bytes. Its contents do not matter, so all products of one stream can use the same one.
 welter_status welter_multiply(const welter_matrix* matrix, const welter_product* product, void* workspace,
                               size_t workspace_bytes, const welter_queue* queue);
 
@@ -171,7 +173,8 @@ welter_status welter_gather_rows(const welter_matrix* matrix, const int64_t* row
 /// Outside a pass, those products follow the built-in rule. A CUDA graph can capture a pass from its begin to its end.
 typedef struct welter_pass welter_pass;
 
-/// What the slots take for these matrices at this token count: 0 if their plan decodes none ahead.
+/// Gives the size of the slots for these matrices at this token count. It is 0 if their plan decodes none of them
+/// ahead.
 welter_status welter_pass_slot_bytes(const welter_matrix* const* order, size_t count, int64_t tokens, size_t* bytes);
 
 /// `order`, in host memory, lists the matrices as they are expected to be used. `slots` is aligned to 256 bytes. It,
@@ -179,7 +182,8 @@ welter_status welter_pass_slot_bytes(const welter_matrix* const* order, size_t c
 welter_status welter_pass_begin(const welter_matrix* const* order, size_t count, int64_t tokens, void* slots,
                                 size_t slot_bytes, const welter_queue* queue, void* side_stream, welter_pass** pass);
 
-/// As `welter_multiply` in the pass's queue. Any matrix, order and token count is right; the expected ones are faster.
+/// Does what `welter_multiply` does, in the pass's queue. Any matrix, order and token count gives the right result. The
+/// expected ones are faster.
 welter_status welter_pass_multiply(welter_pass* pass, const welter_matrix* matrix, const welter_product* product,
                                    void* workspace, size_t workspace_bytes);
 
@@ -201,7 +205,7 @@ typedef struct welter_kv_cache {
   int32_t hides_losses;
 } welter_kv_cache;
 
-/// What that many pages of 16 tokens take, and a pool of that many entries.
+/// Gives the sizes of that many pages of 16 tokens, and of a pool of that many entries.
 welter_status welter_kv_cache_bytes(int32_t heads, int32_t head_size, int32_t pages, int64_t entries,
                                     size_t* pages_bytes, size_t* pool_bytes);
 

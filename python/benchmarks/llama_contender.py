@@ -113,7 +113,7 @@ def _scratch_bytes(tokens: int) -> int:
         first_step = _core.scratch_bytes(
             storage.info, (choice.schedule if choice else linear.schedule(tokens)).pipeline
         )
-        in_all = max(first_step, linear.workspace_bytes(0, tokens, 0, 0, None) or 0)
+        in_all = max(first_step, linear.workspace_bytes(0, tokens, 0, 0) or 0)
         slots, beside = max(slots, 2 * first_step * is_ahead), max(beside, in_all - first_step * is_ahead)
     return slots + beside
 

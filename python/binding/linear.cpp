@@ -1,47 +1,57 @@
 // `Linear`, and what it is built from. A product crosses as plain integers, which costs less than any object would.
 #include "welter/linear.hpp"
 
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "binding.hpp"
+#include "load/merge.hpp"
+#include "welter/error.hpp"
 
 namespace welter::python {
 namespace {
 
 using namespace nb::literals;
 
-/// So that a pass ends when Python says, not when it is collected.
+/// Holding the pass in an optional lets Python end it at a known time, and not when it is collected.
 struct OpenPass {
   std::optional<Pass> pass;
 };
 
-Pass* running(OpenPass* open) { return open != nullptr && open->pass ? &*open->pass : nullptr; }
+/// A layer within a pass. It has the same two functions for a product as a `Linear`.
+struct LayerInPass {
+  OpenPass& open;
+  const Linear& linear;
+
+  [[nodiscard]] Pass& pass() const {
+    if (!open.pass) throw Error("the pass has ended");
+    return *open.pass;
+  }
+};
 
 Product product_at(Address x, Address y, std::int64_t tokens, std::int64_t x_stride, Address bias) {
   return {pointer_at<const Bf16>(x), pointer_at<Bf16>(y), tokens, pointer_at<const Bf16>(bias), x_stride};
 }
 
+/// Returns nothing for an exact product that no kernel adds in PyTorch's order.
 std::optional<std::size_t> workspace_for(const Linear& linear, Address x, std::int64_t tokens, std::int64_t x_stride,
-                                         Address bias, OpenPass* open) {
+                                         Address bias) {
   const Product product = product_at(x, 0, tokens, x_stride, bias);
-  const Pass* pass = running(open);
-  const std::optional<Choice> ahead = pass != nullptr ? pass->ahead(linear, tokens) : std::nullopt;
-  if ((ahead ? ahead->schedule : linear.schedule(product)).pipeline == Pipeline::full_decode) return std::nullopt;
-  return pass != nullptr ? pass->workspace_bytes(linear, product) : linear.workspace_bytes(product);
+  if (linear.options().mode == Mode::exact && linear.schedule(product).pipeline == Pipeline::full_decode) {
+    return std::nullopt;
+  }
+  return linear.workspace_bytes(product);
 }
 
 void multiply_at(const Linear& linear, Address x, Address y, std::int64_t tokens, std::int64_t x_stride, Address bias,
-                 Address workspace, std::size_t workspace_bytes, Address stream, int threads, OpenPass* open) {
-  const Product product = product_at(x, y, tokens, x_stride, bias);
-  if (Pass* pass = running(open)) return pass->multiply(linear, product, span_at(workspace, workspace_bytes));
-  linear.multiply(product, span_at(workspace, workspace_bytes), {linear.device(), pointer_at<void>(stream), threads});
+                 Address workspace, std::size_t workspace_bytes, Address stream, int threads) {
+  linear.multiply(product_at(x, y, tokens, x_stride, bias), span_at(workspace, workspace_bytes),
+                  {linear.device(), pointer_at<void>(stream), threads});
 }
 
-void bind_choosers(nb::module_& module) {
+void bind_schedulers(nb::module_& module) {
   nb::enum_<Mode>(module, "Mode")
       .value("fast", Mode::fast)
       .value("exact", Mode::exact)
@@ -58,6 +68,22 @@ void bind_choosers(nb::module_& module) {
 
 void bind_passes(nb::module_& module) {
   using Order = std::vector<const Linear*>;
+  nb::class_<LayerInPass>(module, "LayerInPass")
+      .def(
+          "workspace_bytes",
+          [](const LayerInPass& self, Address x, std::int64_t tokens, std::int64_t x_stride, Address bias) {
+            return self.pass().workspace_bytes(self.linear, product_at(x, 0, tokens, x_stride, bias));
+          },
+          "x"_a, "tokens"_a, "x_stride"_a, "bias"_a)
+      .def(
+          "multiply",
+          [](const LayerInPass& self, Address x, Address y, std::int64_t tokens, std::int64_t x_stride, Address bias,
+             Address workspace, std::size_t workspace_bytes, Address /*stream*/, int /*threads*/) {
+            self.pass().multiply(self.linear, product_at(x, y, tokens, x_stride, bias),
+                                 span_at(workspace, workspace_bytes));
+          },
+          "x"_a, "y"_a, "tokens"_a, "x_stride"_a, "bias"_a, "workspace"_a, "workspace_bytes"_a, "stream"_a, "threads"_a,
+          WithoutGil());
   nb::class_<OpenPass>(module, "Pass")
       .def(
           "__init__",
@@ -74,14 +100,11 @@ void bind_passes(nb::module_& module) {
           },
           "order"_a, "tokens"_a, "room_bytes"_a)
       .def(
-          "use_decoded",
-          [](OpenPass& self, const Linear& linear, std::int64_t tokens, const nb::callable& product) {
-            nb::object result = nb::none();
-            if (!self.pass || !self.pass->ahead(linear, tokens)) return result;
-            self.pass->use_decoded(linear, [&](const Bf16* weights) { result = product(Address(weights)); });
-            return result;
+          "layer",
+          [](OpenPass& self, const Linear& linear) {
+            return LayerInPass{self, linear};
           },
-          "linear"_a, "tokens"_a, "product"_a)
+          "linear"_a, nb::keep_alive<0, 1>(), nb::keep_alive<0, 2>())
       .def("finish", [](OpenPass& self) { self.pass.reset(); });
 }
 
@@ -104,7 +127,7 @@ void bind_merging(nb::module_& module) {
 }  // namespace
 
 void bind_linear(nb::module_& module) {
-  bind_choosers(module);
+  bind_schedulers(module);
   bind_passes(module);
   bind_merging(module);
   module.def("is_launched_alike", &is_launched_alike, "captured"_a, "matrix"_a);
@@ -126,15 +149,9 @@ void bind_linear(nb::module_& module) {
           },
           "tokens"_a, "has_bias"_a = false)
       .def("ahead", &Linear::ahead, "tokens"_a)
-      .def("workspace_bytes", &workspace_for, "x"_a, "tokens"_a, "x_stride"_a, "bias"_a, "within"_a.none())
+      .def("workspace_bytes", &workspace_for, "x"_a, "tokens"_a, "x_stride"_a, "bias"_a)
       .def("multiply", &multiply_at, "x"_a, "y"_a, "tokens"_a, "x_stride"_a, "bias"_a, "workspace"_a,
-           "workspace_bytes"_a, "stream"_a, "threads"_a, "within"_a.none(), WithoutGil())
-      .def(
-          "apply_swiglu",
-          [](const Linear& linear, Address ungated, Address y, std::int64_t tokens, const Queue& queue) {
-            linear.apply_swiglu(pointer_at<const Bf16>(ungated), pointer_at<Bf16>(y), tokens, queue);
-          },
-          "ungated"_a, "y"_a, "tokens"_a, "queue"_a, WithoutGil())
+           "workspace_bytes"_a, "stream"_a, "threads"_a, WithoutGil())
       .def(
           "multiply_grouped",
           [](const Linear& linear, Address token_ends, std::size_t experts, Address sources, std::int64_t source_tokens,

@@ -34,6 +34,13 @@ void bind_matrices(nb::module_& module) {
   module.def("encode", &encode_at, "weights"_a, "out_features"_a, "in_features"_a, "layout"_a, "allocate"_a, "queue"_a,
              WithoutGil());
   module.def(
+      "measure",
+      [](Address weights, std::int64_t out_features, std::int64_t in_features, std::string_view layout,
+         const Queue& queue) {
+        return measure({pointer_at<const Bf16>(weights), out_features, in_features}, parse_layout(layout), queue);
+      },
+      "weights"_a, "out_features"_a, "in_features"_a, "layout"_a, "queue"_a, WithoutGil());
+  module.def(
       "resident_bytes",
       [](Address weights, std::int64_t out_features, std::int64_t in_features, std::string_view layout,
          const Queue& queue) {

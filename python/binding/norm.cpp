@@ -1,4 +1,4 @@
-#include "weights/norm.hpp"
+#include "weights/linear/norm.hpp"
 
 #include "binding.hpp"
 

@@ -53,12 +53,6 @@ void bind_plan_types(nb::module_& module) {
                                                 [](const auto& entry) { return entry.second.decode_multiprocessors; });
                    })
       .def(
-          "find",
-          [](const Plan& plan, const MatrixInfo& matrix, std::int64_t tokens, int cuda_index) {
-            return plan.find(matrix, tokens, gpu_at(cuda_index));
-          },
-          "matrix"_a, "tokens"_a, "cuda_index"_a)
-      .def(
           "set",
           [](Plan& plan, const MatrixInfo& matrix, std::int64_t tokens, const Choice& choice) {
             plan.choices[PlanKey::of(matrix, tokens)] = choice;

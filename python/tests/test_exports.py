@@ -1,4 +1,4 @@
-"""The shared library exports what include/welter/ declares, and nothing else."""
+"""The shared library exports what include/welter/ declares, what src/ marks for our own programs, and nothing else."""
 
 import re
 import subprocess
@@ -8,7 +8,8 @@ import pytest
 
 from welter import _core
 
-HEADERS = sorted((Path(__file__).resolve().parents[2] / "include" / "welter").iterdir())
+ROOT = Path(__file__).resolve().parents[2]
+HEADERS = sorted((ROOT / "include" / "welter").iterdir())
 
 
 def output_of(*command):
@@ -24,10 +25,17 @@ def exported():
 
 @pytest.fixture(scope="module")
 def declarations():
-    return re.sub("//.*", "", "".join(header.read_text() for header in HEADERS))
+    private = "".join(header.read_text() for header in sorted((ROOT / "src").rglob("*.hpp")))
+    marked = re.findall(r"(?s)#pragma GCC visibility push\(default\)(.*?)#pragma GCC visibility pop", private)
+    return re.sub("//.*", "", "".join([*(header.read_text() for header in HEADERS), *marked]))
 
 
-def test_every_export_is_declared_in_a_public_header(exported, declarations):
+def test_the_public_headers_need_no_private_one():
+    included = {name for header in HEADERS for name in re.findall(r'#include "(.*)"', header.read_text())}
+    assert included and included <= {f"welter/{header.name}" for header in HEADERS}
+
+
+def test_every_export_is_declared_as_one(exported, declarations):
     public = set(re.findall(r"\w+", declarations)) - set(re.findall(r"(?m)^ +(?:struct|class) (\w+);", declarations))
     names = {symbol: re.findall(r"\w+", re.split(r"[(\[<]", symbol)[0]) for symbol in exported}
     assert names

@@ -24,7 +24,7 @@ from support import (
 )
 from welter import _core, cli
 from welter.torch import _ahead, native
-from welter.torch.matrix import Matrix, recording
+from welter.torch.matrix import Matrix, hooked
 from welter.torch.plans import forced_plan
 
 WIDE = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
@@ -184,10 +184,11 @@ def test_the_compiled_step_of_generate_decodes_ahead(monkeypatch):
     wt.use_plan(forced_plan(model, 2, "full-decode", 16))
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     from_slots = watch_passes(monkeypatch)
-    with recording() as products:
+    counts = []
+    with hooked(lambda matrix, count, linear: counts.append(count)):
         tokens = wt.generate(model, prompts, max_new_tokens=3, compile=True)[0, 3:]
     # The prefill's layers have 6 tokens. Its head alone has 2, outside their pass.
-    assert len(tokens) == 3 and [count for _, count in products].count(2) == len(from_slots) + 1
+    assert len(tokens) == 3 and counts.count(2) == len(from_slots) + 1
 
 
 @pytest.mark.gpu

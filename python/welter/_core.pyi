@@ -4,11 +4,10 @@ import enum
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 _Path: TypeAlias = str | os.PathLike[str]
 _Progress: TypeAlias = Callable[[int, int], object] | None
-_Result = TypeVar("_Result")
 
 __version__: str
 INDEX_TENSOR_NAME: str
@@ -99,6 +98,7 @@ def encode(
     allocate: Callable[[int], int],
     queue: Queue,
 ) -> MatrixInfo: ...
+def measure(weights: int, out_features: int, in_features: int, layout: str, queue: Queue) -> MatrixInfo: ...
 def resident_bytes(weights: int, out_features: int, in_features: int, layout: str, queue: Queue) -> int: ...
 def place_parts(heights: Sequence[int], interleaved: bool) -> list[tuple[int, int, int]]: ...
 
@@ -110,26 +110,10 @@ class Pipeline(enum.Enum):
     exponent_decode = 2
     palette_transcode = 3
 
-class Kernel(enum.Enum):
-    wgmma = 0
-    mma = 1
-
 class Schedule:
     pipeline: Pipeline
-    kernel: Kernel
-    tile_tokens: int
-    tile_rows: int
-    split: int
-    stages: int
-    activation_stages: int
-    multicast: bool
-    blocks: int
-    pdl: bool
-    def __init__(self) -> None: ...
 
 def describe(schedule: Schedule, matrix: MatrixInfo) -> str: ...
-def default_schedule(matrix: MatrixInfo, tokens: int, cuda_index: int) -> Schedule: ...
-def candidate_schedules(matrix: MatrixInfo, tokens: int, cuda_index: int) -> list[Schedule]: ...
 def scratch_bytes(matrix: MatrixInfo, pipeline: Pipeline) -> int: ...
 
 class Mode(enum.Enum):
@@ -151,8 +135,8 @@ class Linear:
     ) -> None: ...
     def schedule(self, tokens: int, has_bias: bool = False) -> Schedule: ...
     def ahead(self, tokens: int) -> Choice | None: ...
-    def workspace_bytes(self, x: int, tokens: int, x_stride: int, bias: int, within: Pass | None) -> int | None:
-        """None where the caller is to decode the matrix and run its own product."""
+    def workspace_bytes(self, x: int, tokens: int, x_stride: int, bias: int) -> int | None:
+        """None for an exact product that no kernel adds in PyTorch's order."""
     def multiply(
         self,
         x: int,
@@ -164,9 +148,7 @@ class Linear:
         workspace_bytes: int,
         stream: int,
         threads: int,
-        within: Pass | None,
     ) -> None: ...
-    def apply_swiglu(self, ungated: int, y: int, tokens: int, queue: Queue) -> None: ...
     def multiply_grouped(
         self,
         token_ends: int,
@@ -198,13 +180,28 @@ def combine_rows(
 def is_launched_alike(captured: MatrixInfo, matrix: MatrixInfo) -> bool: ...
 def successor(held: MatrixInfo, next: MatrixInfo) -> MatrixInfo: ...
 
+class LayerInPass:
+    def workspace_bytes(self, x: int, tokens: int, x_stride: int, bias: int) -> int: ...
+    def multiply(
+        self,
+        x: int,
+        y: int,
+        tokens: int,
+        x_stride: int,
+        bias: int,
+        workspace: int,
+        workspace_bytes: int,
+        stream: int,
+        threads: int,
+    ) -> None: ...
+
 class Pass:
     def __init__(
         self, order: Sequence[Linear], tokens: int, slots: int, slot_bytes: int, queue: Queue, side_stream: int
     ) -> None: ...
     @staticmethod
     def slot_bytes(order: Sequence[Linear], tokens: int, room_bytes: int) -> int: ...
-    def use_decoded(self, linear: Linear, tokens: int, product: Callable[[int], _Result]) -> _Result | None: ...
+    def layer(self, linear: Linear) -> LayerInPass: ...
     def finish(self) -> None: ...
 
 # Budgets and plans
@@ -221,7 +218,6 @@ class Plan:
     decodes_ahead: bool
     def __init__(self) -> None: ...
     def __len__(self) -> int: ...
-    def find(self, matrix: MatrixInfo, tokens: int, cuda_index: int) -> Choice | None: ...
     def set(self, matrix: MatrixInfo, tokens: int, choice: Choice) -> None: ...
 
 def slot_reserve_bytes(weights: int) -> int: ...

@@ -50,7 +50,7 @@ std::vector<GpuProperties> query_gpus() {
   return gpus;
 }
 
-/// Found through the runtime, so that the library does not link the driver.
+/// Looks a function up through the runtime, so that the library does not link the driver.
 template <class Function>
 Function driver_function(const char* name) {
   void* found = nullptr;

@@ -6,7 +6,7 @@
 #include <cstdio>
 
 #include "load/budget.hpp"
-#include "load/merged.hpp"
+#include "load/merge.hpp"
 #include "welter/kv_cache.hpp"
 #include "welter/linear.hpp"
 #include "welter/welter.h"

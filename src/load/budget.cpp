@@ -9,8 +9,8 @@
 #include <string>
 
 #include "bundle/text.hpp"
+#include "weights/schedule/schedule.hpp"
 #include "welter/error.hpp"
-#include "welter/product.hpp"
 
 namespace welter {
 namespace {
@@ -50,7 +50,8 @@ std::int64_t resident_bytes(const DenseView& weights, Layout layout, Unpacked un
 }
 
 std::int64_t slot_reserve_bytes(std::int64_t weights) {
-  constexpr std::int64_t kBytesPerWeight = 2 * sizeof(Bf16);  // Two slots, each for the decoded matrix.
+  // There are two slots, and each holds the decoded matrix.
+  constexpr std::int64_t kBytesPerWeight = 2 * sizeof(Bf16);
   return std::min<std::int64_t>(weights, kMostScratchBytes / kBytesPerWeight) * kBytesPerWeight;
 }
 
@@ -77,7 +78,8 @@ std::vector<Layout> choose_layouts(std::span<const MatrixSizes> matrices, std::i
     possible -= saving_of(matrices[index]);
   }
 
-  // As in drawing a line: every prefix of the model saves at least its share of the excess, and barely more.
+  // As in Bresenham's algorithm, every prefix of the model saves at least its proportional part of the excess, and
+  // barely more.
   std::int64_t passed = 0;
   std::int64_t saved = 0;
   for (std::size_t index = 0; index < matrices.size(); ++index) {

@@ -11,19 +11,19 @@
 #pragma GCC visibility push(default)
 namespace welter {
 
-/// "11GiB", "1.5 GB" or "4096". Throws, listing the units, on anything else.
+/// Parses "11GiB", "1.5 GB" or "4096". On anything else it throws, and lists the units.
 std::int64_t parse_bytes(std::string_view text);
 
 /// What one matrix would take in each layout, as `measure` tells.
 struct MatrixSizes {
   std::int64_t palette_bytes = 0;
   std::int64_t huffman_bytes = 0;
-  bool is_multiplied = true;  ///< False for an embedding that is only looked up.
+  bool is_multiplied = true;  ///< This is false for an embedding that is only looked up.
 };
 
 /// What becomes of a matrix that is not `worth_packing`.
 enum class Unpacked {
-  dense,  ///< It takes that layout, as in a `Linear`.
+  dense,  ///< It takes the `dense` layout, as in a `Linear`.
   plain   ///< The engine keeps its own BF16 tensor.
 };
 
@@ -33,9 +33,9 @@ std::int64_t resident_bytes(const DenseView& weights, Layout layout, Unpacked un
 /// What a budget sets aside for decoding ahead, if the largest matrix has this many weights.
 std::int64_t slot_reserve_bytes(std::int64_t weights);
 
-/// A layout for each matrix, given in the order of their use: `huffman` for just enough of them, spread evenly, that
-/// they and `other_bytes` fit the budget, and `palette` for the rest. Throws, naming the least budget that would do,
-/// if they cannot fit.
+/// Chooses a layout for each matrix, given in the order of their use. Just enough of them, spread evenly, get `huffman`
+/// that they and `other_bytes` fit the budget, and the rest get `palette`. If they cannot fit, it throws and names the
+/// smallest budget that would do.
 std::vector<Layout> choose_layouts(std::span<const MatrixSizes> matrices, std::int64_t other_bytes,
                                    std::int64_t budget_bytes);
 

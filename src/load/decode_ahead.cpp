@@ -1,4 +1,4 @@
-#include "welter/decode_ahead.hpp"
+#include "load/decode_ahead.hpp"
 
 #include <fmt/core.h>
 
@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/host_device.hpp"
+#include "weights/linear/product.hpp"
 #include "welter/error.hpp"
 
 #ifdef WELTER_HAS_CUDA
@@ -16,9 +17,9 @@ namespace welter {
 namespace {
 
 constexpr std::size_t kSlots = 2;
-constexpr std::size_t kDecodedAlignment = 256;
 
-/// A point in one queue that another can wait for. The CPU's work is done as it is asked for, and needs none.
+/// A point in one queue that another can wait for. On the CPU it does nothing, since work there is finished when its
+/// call returns.
 class Event {
 #ifdef WELTER_HAS_CUDA
  public:
@@ -60,7 +61,8 @@ struct DecodeAhead::State {
   Event reached{};
   std::size_t expected = 0;
 
-  /// Also when construction fails halfway: a capture cannot end while the side stream is loose.
+  /// This also runs if construction fails halfway, since a capture cannot end until the side stream has rejoined the
+  /// queue.
   ~State() {
     try {
       for (const Slot& slot : slots) slot.filled.hold_back(queue);
@@ -77,8 +79,8 @@ struct DecodeAhead::State {
     return std::nullopt;
   }
 
-  /// Every reader of the slot is in the queue by now, so waiting for the queue is what keeps them safe. Its earlier
-  /// writers are in the side stream's own order.
+  /// Every reader of the slot's old contents is in the queue by now, so the side stream waits for the queue. The slot's
+  /// earlier writers were on the side stream itself.
   void fill(std::size_t index) {
     Slot& slot = slots[index % kSlots];
     if (index >= order.size() || slot.item == index) return;
@@ -102,7 +104,7 @@ std::size_t DecodeAhead::slot_bytes(std::span<const Item> order) {
   for (const auto& [matrix, choice] : order) {
     largest = std::max(largest, scratch_bytes(matrix.info, choice.schedule.pipeline));
   }
-  return kSlots * round_up(largest, kDecodedAlignment);
+  return kSlots * round_up(largest, kWorkspaceAlignment);
 }
 
 DecodeAhead::DecodeAhead(std::vector<Item> order, std::span<std::byte> slots, const Queue& queue, void* side_stream) {

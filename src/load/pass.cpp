@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "load/decode_ahead.hpp"
+#include "weights/linear/product.hpp"
 #include "welter/error.hpp"
 #include "welter/linear.hpp"
 
@@ -26,45 +28,42 @@ std::size_t Pass::slot_bytes(Order order, std::int64_t tokens, std::size_t room_
   return DecodeAhead::slot_bytes(decoded_ahead(order, tokens, room_bytes));
 }
 
+struct Pass::State {
+  std::vector<DecodeAhead::Item> items;
+  std::int64_t tokens;
+  Queue queue;
+  DecodeAhead decoding;
+};
+
 Pass::Pass(Order order, std::int64_t tokens, std::span<std::byte> slots, const Queue& queue, void* side_stream,
-           std::size_t room_bytes)
-    : items_([&] {
-        for (const Linear* linear : order) linear->require_device(queue);
-        return decoded_ahead(order, tokens, room_bytes);
-      }()),
-      tokens_(tokens),
-      queue_(queue),
-      ahead_(items_, slots, queue, side_stream) {}
+           std::size_t room_bytes) {
+  for (const Linear* linear : order) linear->require_device(queue);
+  const std::vector<DecodeAhead::Item> items = decoded_ahead(order, tokens, room_bytes);
+  state_.reset(new State{items, tokens, queue, {items, slots, queue, side_stream}});
+}
+
+Pass::~Pass() = default;
 
 std::optional<Choice> Pass::ahead(const Linear& linear, std::int64_t tokens) const {
-  if (tokens != tokens_ || linear.options().mode != Mode::fast) return std::nullopt;
-  const auto found = std::ranges::find_if(items_, [&](const DecodeAhead::Item& item) {
+  if (tokens != state_->tokens || linear.options().mode != Mode::fast) return std::nullopt;
+  const auto found = std::ranges::find_if(state_->items, [&](const DecodeAhead::Item& item) {
     return item.matrix.data == linear.view().data && item.matrix.info == linear.info();
   });
-  return found == items_.end() ? std::nullopt : std::optional(found->choice);
+  return found == state_->items.end() ? std::nullopt : std::optional(found->choice);
 }
 
 std::size_t Pass::workspace_bytes(const Linear& linear, const Product& product) const {
   const std::optional<Choice> choice = ahead(linear, product.tokens);
   if (!choice) return linear.workspace_bytes(product);
-  return welter::workspace_bytes(linear.info(), linear.completed(product), choice->schedule, linear.device()) -
-         scratch_bytes(linear.info(), choice->schedule.pipeline);
+  return ScheduledProduct(linear.info(), product.tokens, choice->schedule, linear.device())
+      .prepared_workspace_bytes(linear.completed(product));
 }
 
 void Pass::multiply(const Linear& linear, const Product& product, std::span<std::byte> workspace) {
-  if (!ahead(linear, product.tokens)) return linear.multiply(product, workspace, queue_);
-  ahead_.use(linear.view(), [&](std::span<const std::byte> scratch, const Schedule& schedule) {
-    multiply_prepared(linear.view(), scratch, linear.completed(product), schedule, workspace, queue_);
-  });
-}
-
-void Pass::use_decoded(const Linear& linear, const std::function<void(const Bf16*)>& product) {
-  const std::optional<Choice> choice = ahead(linear, tokens_);
-  if (!choice || choice->schedule.pipeline != Pipeline::full_decode) {
-    throw Error("this pass does not decode the matrix to BF16");
-  }
-  ahead_.use(linear.view(), [&](std::span<const std::byte> scratch, const Schedule& /*schedule*/) {
-    product(reinterpret_cast<const Bf16*>(scratch.data()));
+  if (!ahead(linear, product.tokens)) return linear.multiply(product, workspace, state_->queue);
+  state_->decoding.use(linear.view(), [&](std::span<const std::byte> scratch, const Schedule& schedule) {
+    ScheduledProduct(linear.info(), product.tokens, schedule, linear.device())
+        .multiply_prepared(linear.view().data, scratch, linear.completed(product), workspace, state_->queue);
   });
 }
 

@@ -1,17 +1,22 @@
 // Plans, and reports of tuning, as JSON.
+#include "tune/plan_file.hpp"
+
 #include <fmt/core.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
-#include <limits>
+#include <cctype>
+#include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "bundle/file.hpp"
 #include "bundle/report.hpp"
+#include "bundle/text.hpp"
 #include "tune/tune.hpp"
-#include "weights/schedule/fused_plan.hpp"
+#include "weights/schedule/launch_config.hpp"
 #include "welter/bundle.hpp"
 
 namespace welter {
@@ -20,7 +25,7 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-/// It adds `first_tokens`. A plan without any is written as version 1, which every release reads.
+/// Version 2 adds `first_tokens`. A plan that does not use it is written as version 1, which every release reads.
 constexpr int kPlanVersion = 2;
 constexpr std::uint64_t kMostPlanBytes = 4 << 20;
 constexpr int kMostDepth = 8;
@@ -116,9 +121,7 @@ Choice read_choice(Fields& fields, const PlanKey& key) {
   for (const auto& [name, member] : kCounts) schedule.*member = fields.count(name, 0, kMostCount);
   schedule.multicast = fields.flag("multicast");
   // Whether the rings fit depends on each matrix's values, so that is left to `Plan::find`.
-  const GpuProperties roomy{
-      .name = "", .compute_capability = 90, .shared_bytes_per_block = std::numeric_limits<int>::max()};
-  if (const auto objection = objection_to({key.layout, 0, key.out_features, key.in_features}, schedule, roomy)) {
+  if (const auto objection = objection_to({key.layout, 0, key.out_features, key.in_features}, schedule)) {
     throw Error(fmt::format("in {}, {}", fields.place(), *objection));
   }
   return choice;
@@ -144,7 +147,8 @@ Plan plan_of(const Json& json) {
     top.fail("version", fmt::format("is {}, and this release reads up to {}: upgrade Welter", version, kPlanVersion));
   }
   Plan plan{top.text("gpu")};
-  std::map<PlanKey, std::map<std::int32_t, std::int32_t>> ranges;  // For each layout and shape, from last to first.
+  // For each layout and shape, this maps the last count of each range to its first.
+  std::map<PlanKey, std::map<std::int32_t, std::int32_t>> ranges;
   for (Fields& bucket : top.list("buckets")) {
     const auto [first, last] = read_range(bucket, version);
     for (Fields& entry : bucket.list("matrices")) {
@@ -166,7 +170,7 @@ Plan plan_of(const Json& json) {
 }
 
 Json parse_json(const std::string& text) {
-  std::vector<std::set<std::string>> names(kMostDepth + 2);  // Those of the open object at each depth.
+  std::vector<std::set<std::string>> names(kMostDepth + 2);  // These are the keys of the open object at each depth.
   return Json::parse(text, [&](int depth, Json::parse_event_t event, const Json& value) {
     if (depth > kMostDepth) throw Error("it is nested too deeply");
     if (event == Json::parse_event_t::object_start) names[depth + 1].clear();
@@ -210,6 +214,14 @@ std::string text_of(const Plan& plan) {
   return Json{{"version", version}, {"gpu", plan.gpu}, {"buckets", buckets}}.dump(2) + '\n';
 }
 
+std::optional<std::filesystem::path> cache_folder() {
+  const char* cache = std::getenv("XDG_CACHE_HOME");
+  if (cache != nullptr && cache[0] == '/') return cache;
+  const char* home = std::getenv("HOME");
+  if (home != nullptr && home[0] != '\0') return std::filesystem::path(home) / ".cache";
+  return std::nullopt;
+}
+
 }  // namespace
 
 Plan read_plan(const fs::path& path) {
@@ -225,7 +237,7 @@ Plan read_plan(const fs::path& path) {
     return plan_of(parse_json(text));
   } catch (const Json::exception& error) {
     const std::string_view message = error.what();
-    throw invalid(message.substr(message.find(' ') + 1));  // After the library's own label.
+    throw invalid(message.substr(message.find(' ') + 1));  // The message starts with the JSON library's own label.
   } catch (const Error& error) {
     throw invalid(error.what());
   }
@@ -234,7 +246,8 @@ Plan read_plan(const fs::path& path) {
 void write_plan(const Plan& plan, const fs::path& path) {
   const std::string text = text_of(plan);
   std::error_code failure;
-  const fs::path target = weakly_canonical(absolute(path), failure);  // A link stays a link.
+  // A symbolic link is followed, so that it stays a link.
+  const fs::path target = weakly_canonical(absolute(path), failure);
   if (!failure) create_directories(target.parent_path(), failure);
   if (failure) bundle::throw_system_error("write", path, failure.value());
 
@@ -247,6 +260,37 @@ void write_plan(const Plan& plan, const fs::path& path) {
     remove(temporary, failure);
     throw;
   }
+}
+
+std::filesystem::path cached_plan_path(const GpuProperties& gpu) {
+  const auto cache = cache_folder();
+  if (!cache) throw Error("there is no cache folder for plans: set HOME or XDG_CACHE_HOME, or name a file");
+  std::string name = gpu.name;
+  std::ranges::replace_if(
+      name, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '-');
+  return *cache / "welter" / "plans" / (name + ".json");
+}
+
+Plan load_plan(const GpuProperties& gpu, const std::optional<std::filesystem::path>& path,
+               const std::function<void(const std::string&)>& warn) {
+  std::error_code unreachable;
+  if (!path && !(cache_folder() && exists(cached_plan_path(gpu), unreachable))) return {gpu.name};
+  const std::filesystem::path file = path ? *path : cached_plan_path(gpu);
+  Plan plan = read_plan(file);
+  if (plan.gpu == gpu.name) return plan;
+  warn(fmt::format("ignoring the plan {}: it was tuned on {}, and this is {}", bundle::shown(file),
+                   bundle::in_quotes(plan.gpu), bundle::in_quotes(gpu.name)));
+  return {gpu.name};
+}
+
+std::string describe(const PlanKey& key) {
+  return fmt::format("{} {}x{}", layout_name(key.layout), key.out_features, key.in_features);
+}
+
+std::string describe(const Choice& choice, Layout layout) {
+  std::string schedule = describe(choice.schedule, layout);
+  if (choice.decode_multiprocessors == 0) return schedule;
+  return fmt::format("{}, ahead on {} SMs", schedule, choice.decode_multiprocessors);
 }
 
 std::string to_json(const TuneReport& report) {

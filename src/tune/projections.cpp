@@ -19,7 +19,7 @@ bool is_embedding(std::string_view name) {
   return mentions(name, "embed_tokens") || mentions(name, "embeddings") || mentions(name, "tok_emb");
 }
 
-/// Sorts by the first number in a name, then by the role. What is in no layer comes last.
+/// Sorts by the first number in a name, and then by the role. Tensors outside the layers come last.
 auto place_of(std::string_view name) {
   const std::string digits(name.substr(std::min(name.find_first_of("0123456789"), name.size())));
   const auto* role = std::ranges::find_if(kOrderInLayer, [&](std::string_view part) { return mentions(name, part); });
@@ -61,7 +61,7 @@ std::vector<Projection> projections_of(std::span<const TensorEntry> tensors, boo
 
   std::vector<Projection> projections;
   for (const std::string& name : names) {
-    if (!matrices.contains(name)) continue;  // Merged into an earlier one.
+    if (!matrices.contains(name)) continue;  // It was merged into an earlier one.
     Projection projection{.tensors = {matrices[name]},
                           .is_multiplied = !is_expert(name) && !(has_head && is_embedding(name))};
     for (const MergeGroup& group : merge_groups()) {

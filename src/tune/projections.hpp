@@ -4,16 +4,16 @@
 #include <span>
 #include <vector>
 
-#include "load/merged.hpp"
+#include "load/merge.hpp"
 #include "welter/product.hpp"
 
 namespace welter {
 
 /// One product of a decoding step.
 struct Projection {
-  std::vector<std::size_t> tensors;  ///< Several if they share an input and are merged.
+  std::vector<std::size_t> tensors;  ///< There are several if they read the same input and are merged.
   Epilogue epilogue = Epilogue::none;
-  bool is_multiplied = true;  ///< False for experts, which follow no plan, and for an untied embedding.
+  bool is_multiplied = true;  ///< This is false for experts, which follow no plan, and for an untied embedding.
 };
 
 /// The BF16 matrices, in the order in which a transformer uses them.

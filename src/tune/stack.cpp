@@ -98,7 +98,7 @@ double Stack::seconds(const Plan& plan, std::int64_t tokens) {
   for (const Linear& layer : layers_) {
     order.push_back(&layer);
     const std::size_t bytes =
-        layer.ahead(tokens) ? layer.workspace_bytes_ahead(product) : layer.workspace_bytes(product);
+        layer.ahead(tokens) ? layer.workspace_bytes_ahead(product) : layer.workspace_bytes(tokens);
     make_room(workspace_, bytes, queue.device);
   }
   make_room(slots_, Pass::slot_bytes(order, tokens), queue.device);
@@ -107,7 +107,7 @@ double Stack::seconds(const Plan& plan, std::int64_t tokens) {
     Pass pass(order, tokens, slots_.span(), queue, side_.queue().stream);
     for (const Linear& layer : layers_) pass.multiply(layer, product, workspace_.span());
   });
-  const double first = watch_.time(step, 1).front();  // Slowed by the graph's upload.
+  const double first = watch_.time(step, 1).front();  // The first replay is slowed by the graph's upload.
   std::vector<double> microseconds =
       watch_.time(step, static_cast<int>(std::clamp<double>(kTrialMicroseconds / first, 2, kMostReplays)));
   std::ranges::sort(microseconds);

@@ -12,11 +12,11 @@ class Stack {
  public:
   Stack(const std::filesystem::path& model, const ModelOptions& options);
 
-  /// Those that are multiplied by, in order.
+  /// The matrices that the step multiplies by, in order.
   [[nodiscard]] std::vector<MatrixInfo> matrices() const;
   /// What the budget leaves for scratch.
   [[nodiscard]] std::size_t scratch_room() const { return scratch_room_; }
-  /// A `StepTimer`.
+  /// This serves as the `StepTimer`.
   double seconds(const Plan& plan, std::int64_t tokens);
 
  private:

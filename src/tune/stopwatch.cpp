@@ -82,7 +82,7 @@ struct Stopwatch::Gpu {};
 
 Stopwatch::Stopwatch(Device device, int threads) : queue_{device, nullptr, threads} {
   if (!device.is_cuda()) return;
-  gpu_properties(device);  // Throws, with the cause, in a CPU-only build too.
+  gpu_properties(device);  // This throws with the cause, also in a CPU-only build.
 #ifdef WELTER_HAS_CUDA
   gpu_ = std::make_unique<Gpu>(device);
   queue_.stream = gpu_->stream.get();

@@ -8,16 +8,18 @@
 #include <set>
 
 #include "bundle/text.hpp"
-#include "weights/schedule/schedule_rule.hpp"
+#include "load/decode_ahead.hpp"
+#include "tune/plan_file.hpp"
+#include "weights/schedule/rule.hpp"
 
 namespace welter {
 namespace {
 
 /// Below this a product waits for memory, and decoding beside it only adds traffic.
 constexpr std::int64_t kFewestTokensAhead = 64;
-/// Times that each of two plans is timed in a comparison.
+/// A comparison times each of its two plans this often.
 constexpr int kRounds = 3;
-/// No smaller share of a step counts as a gain, however steady the clock.
+/// No smaller fraction of a step counts as a gain, however steady the clock is.
 constexpr double kLeastNoise = 0.002;
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
@@ -30,11 +32,12 @@ double median(std::vector<double> values) {
 /// The matrices of one key.
 struct Coordinate {
   PlanKey key;
-  MatrixInfo matrix;  ///< With the largest tiles of any, so that what runs on it runs on all.
+  MatrixInfo matrix;  ///< It has the largest tiles of them all, so a schedule that runs on it runs on each.
   std::int64_t bytes = 0;
 };
 
-/// Steps share out the counts between two powers of two. Each takes those up to its own, and the largest the rest too.
+/// Steps divide the token counts between two powers of two among them. Each takes the counts up to its own, and the
+/// largest step also takes the rest.
 std::pair<std::int64_t, std::int64_t> range_of(const Step& step, std::span<const Step> steps) {
   const PlanKey whole = PlanKey::of({}, step.tokens);
   std::pair range{whole.fewest_tokens(), whole.tokens};
@@ -45,7 +48,7 @@ std::pair<std::int64_t, std::int64_t> range_of(const Step& step, std::span<const
   return range;
 }
 
-/// Those with the most bytes, and so the most to gain, come first.
+/// The coordinates with the most bytes have the most to gain, so they come first.
 std::vector<Coordinate> coordinates_of(const Step& step, std::span<const Step> steps) {
   const auto [first, last] = range_of(step, steps);
   std::vector<Coordinate> coordinates;
@@ -114,7 +117,7 @@ class Descent {
     const std::size_t count = coordinates_.size();
     std::size_t settled = 0;
     for (std::size_t turn = 0; settled < count; ++turn) {
-      // Kept back: a comparison for the coordinate's winner, and the last one.
+      // Time is reserved for two comparisons: one for this coordinate's winner, and the final one.
       if (!has_time(4 * kRounds + 1, deadline)) return;
       const Coordinate& coordinate = coordinates_[turn % count];
       const Plan before = best_;
@@ -128,23 +131,23 @@ class Descent {
     result_.converged = true;
   }
 
-  /// Tries a coordinate's candidates with the others fixed. Returns false if its share of the time ran out.
-  bool sweep(const Coordinate& coordinate, double deadline, std::size_t sharers) {
-    const double share_end = now() + (deadline - now()) / static_cast<double>(sharers);
+  /// Tries a coordinate's candidates with the others fixed. Returns false if its part of the time ran out.
+  bool sweep(const Coordinate& coordinate, double deadline, std::size_t coordinates_left) {
+    const double sweep_end = now() + (deadline - now()) / static_cast<double>(coordinates_left);
     const std::vector<Plan> plans = neighbours(coordinate);
-    // The holder is timed anew, since a GPU's clock drifts as it warms.
+    // The best plan so far is timed again, since a GPU's clock drifts as it warms.
     best_seconds_ = time(best_);
     double fastest_seconds = best_seconds_ * (1 - noise_);
     const Plan* fastest = nullptr;
     auto next = plans.begin();
-    for (; next != plans.end() && has_time(1, share_end); ++next) {
+    for (; next != plans.end() && has_time(1, sweep_end); ++next) {
       if (const double seconds = time(*next); seconds < fastest_seconds) {
         fastest_seconds = seconds;
         fastest = &*next;
       }
     }
     if (fastest != nullptr) {
-      // The least of many times is partly luck, so only new ones decide.
+      // The shortest of many timings is partly luck, so fresh timings decide.
       if (const Comparison again = compare(best_, *fastest); again.challenger_wins) {
         best_ = *fastest;
         best_seconds_ = again.challenger_seconds;
@@ -233,7 +236,8 @@ std::vector<Choice> candidate_choices(const MatrixInfo& matrix, std::int64_t tok
   for (const Schedule& schedule : promising_schedules(matrix, tokens, gpu)) choices.push_back({schedule});
   if (matrix.layout != Layout::huffman || tokens < kFewestTokensAhead) return choices;
   for (const int parts : {1, 4, 8}) {
-    // With all SMs, decoding takes turns with the products. With a part, they are scheduled for the rest.
+    // If decoding has all SMs, it takes turns with the products. If it has only some, the products are scheduled for
+    // the rest.
     const int decoding = std::max(gpu.multiprocessors / parts, 1);
     GpuProperties rest = gpu;
     if (decoding < gpu.multiprocessors) rest.multiprocessors -= decoding;
@@ -252,10 +256,11 @@ TuneReport tune(std::span<const Step> steps, const GpuProperties& gpu, const Ste
   TuneReport report{options.plan ? *options.plan : cached_plan_path(gpu)};
   write_plan(plan_to_extend(report.plan, gpu), report.plan);
   for (const Step& step : steps) {
-    const double share = (start + options.seconds - now()) / static_cast<double>(steps.size() - report.steps.size());
+    const double step_seconds =
+        (start + options.seconds - now()) / static_cast<double>(steps.size() - report.steps.size());
     const std::vector<Coordinate> coordinates = coordinates_of(step, steps);
     const TunedStep& tuned =
-        report.steps.emplace_back(Descent(step.tokens, coordinates, gpu, timer, options).run(now() + share));
+        report.steps.emplace_back(Descent(step.tokens, coordinates, gpu, timer, options).run(now() + step_seconds));
     // A search that was cut short with nothing found is no reason to drop an earlier one's entries.
     if (!tuned.converged && tuned.choices.empty()) continue;
     Plan plan = plan_to_extend(report.plan, gpu);

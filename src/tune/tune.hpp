@@ -16,7 +16,8 @@
 #include <string>
 #include <vector>
 
-#include "welter/decode_ahead.hpp"
+#include "weights/schedule/schedule.hpp"
+#include "welter/plan.hpp"
 
 #pragma GCC visibility push(default)
 namespace welter {
@@ -31,21 +32,23 @@ struct Step {
 using StepTimer = std::function<double(const Plan& plan, std::int64_t tokens)>;
 
 struct TuneOptions {
-  /// The file to add to, after each step; by default the cached plan. Its entries for other shapes and counts stay.
+  /// The file that each step's entries are added to; by default the cached plan. Its entries for other shapes and
+  /// counts stay.
   std::optional<std::filesystem::path> plan{};
-  /// For all steps together. The search stops early enough to check its result, but times each step at least once.
+  /// The time limit for all steps together. The search stops early enough to check its result, but times each step at
+  /// least once.
   double seconds = 240;
-  std::size_t scratch_bytes = kMostScratchBytes;  ///< For slots and other scratch together.
+  std::size_t scratch_bytes = kMostScratchBytes;  ///< The limit for slots and other scratch together.
   std::function<void(const std::string& line)> progress{};
 };
 
 struct TunedStep {
   std::int64_t tokens = 0;
-  /// Timed in turns after the search. They are equal if nothing beat the built-in rule.
+  /// These two are timed in turns after the search. They are equal if nothing beat the built-in rule.
   double untuned_seconds = 0;
   double tuned_seconds = 0;
-  int trials = 0;          ///< Calls of the timer.
-  bool converged = false;  ///< False if time ran out first.
+  int trials = 0;          ///< How often the timer was called.
+  bool converged = false;  ///< This is false if time ran out first.
   std::map<PlanKey, Choice> choices{};
 };
 
@@ -55,15 +58,16 @@ struct TuneReport {
   std::vector<TunedStep> steps{};
 };
 
-/// One object with the members' names as keys.
+/// Returns one JSON object, with the members' names as keys.
 std::string to_json(const TuneReport& report);
 
 /// What the tuner tries for a matrix: `candidate_schedules`, then ways to decode ahead.
 std::vector<Choice> candidate_choices(const MatrixInfo& matrix, std::int64_t tokens, const GpuProperties& gpu);
 
-/// Coordinate descent, with a coordinate for each layout and shape. Steps share out the counts between two powers of
-/// two: 300 and 400 tokens give entries for 257 to 300 and for 301 to 512. Throws before timing anything if the plan's
-/// file is malformed, is for another GPU, or cannot be written, and if two steps have the same tokens.
+/// Runs a coordinate descent, with a coordinate for each layout and shape. Steps divide the token counts between two
+/// powers of two among them: 300 and 400 tokens give entries for 257 to 300 and for 301 to 512. It throws before timing
+/// anything if two steps have the same tokens, or if the plan's file is malformed, is for another GPU or cannot be
+/// written.
 TuneReport tune(std::span<const Step> steps, const GpuProperties& gpu, const StepTimer& timer,
                 const TuneOptions& options = {});
 
@@ -74,10 +78,11 @@ struct ModelOptions {
   Layout layout = Layout::palette;
   std::optional<std::int64_t> memory_bytes{};  ///< If given, `choose_layouts` overrules the layout.
   bool merges = true;
-  std::function<void(const std::string& reason)> skipped{};  ///< Told why a candidate could not run.
+  std::function<void(const std::string& reason)> skipped{};  ///< It is told why a candidate could not run.
 };
 
-/// `tune` for the projections of a bundle or a BF16 model, run one after another on a GPU, at each count of tokens.
+/// Runs `tune` at each token count on the projections of a bundle or a BF16 model, which run one after another on a
+/// GPU.
 TuneReport tune_model(const std::filesystem::path& model, std::span<const std::int64_t> tokens,
                       const ModelOptions& loading, TuneOptions options = {});
 

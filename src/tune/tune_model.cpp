@@ -19,7 +19,7 @@ TuneReport tune_model(const std::filesystem::path& model, std::span<const std::i
   std::vector<Step> steps;
   for (const std::int64_t count : tokens) steps.push_back({count, stack.matrices()});
 
-  // One candidate may lack what the others do not need: cuBLAS, or memory for scratch.
+  // One candidate may fail for lack of something that the others do not need, such as cuBLAS or memory for scratch.
   std::string last_reason;
   const auto timer = [&](const Plan& plan, std::int64_t count) {
     try {

@@ -5,6 +5,7 @@
 
 #include "bench/cublas_control.hpp"
 #include "support/on_device.hpp"
+#include "weights/linear/product.hpp"
 
 namespace welter::bench {
 namespace {
@@ -68,9 +69,8 @@ TEST_P(Bench, OneWrongSignAmongAllWeightsFails) {
   start("gaussian");
   std::vector<Bf16> weights = source_.load(Purpose::timing);
   *std::ranges::max_element(weights) ^= 0x8000;
-  const PackedMatrix on_host({weights.data(), kShape.out_features, kShape.in_features}, Layout::palette,
-                             LayoutPolicy::forced, {});
-  const PackedMatrix wrong(on_host.view(), rig_->queue());
+  const PackedMatrix wrong =
+      testing::HostMatrix{kShape.out_features, kShape.in_features, weights}.pack(Layout::palette, rig_->queue());
   const Row row = timed([&](int) { multiply_tokens(wrong.view(), kTokens); });
   EXPECT_THAT(row.failure, HasSubstr("wrong"));
   EXPECT_FALSE(row.is_timed());

@@ -1,9 +1,10 @@
-#include "welter/decode_ahead.hpp"
+#include "load/decode_ahead.hpp"
 
 #include <thread>
 
 #include "base/cuda/runtime.hpp"
 #include "support/matrices.hpp"
+#include "weights/linear/product.hpp"
 #include "welter/error.hpp"
 
 namespace welter::testing {
@@ -62,8 +63,9 @@ class DecodingAhead : public OnEachDevice {
     const auto& [matrix, choice] = order_[layer];
     copy_bytes(scratch.first(scratch_bytes(matrix.info, choice.schedule.pipeline)),
                reinterpret_cast<std::byte*>(record), main_);
-    multiply_prepared(matrix, scratch, {x_->data(), record + kSide * kSide, kTokens}, choice.schedule,
-                      workspace_.span(), main_);
+    ScheduledProduct(matrix.info, kTokens, choice.schedule, main_.device)
+        .multiply_prepared(matrix.data, scratch, {x_->data(), record + kSide * kSide, kTokens}, workspace_.span(),
+                           main_);
   }
 
   [[nodiscard]] std::vector<Bf16> in_one_stream(const Calls& calls) const {

@@ -1,6 +1,9 @@
 #include "welter/linear.hpp"
 
+#include <thread>
+
 #include "load/budget.hpp"
+#include "load/merge.hpp"
 #include "support/checkpoints.hpp"
 #include "support/matrices.hpp"
 
@@ -21,7 +24,7 @@ std::vector<Bf16> product_of(const Linear& linear, const std::vector<Bf16>& x, s
   const OnQueue input(x, queue);
   const OnQueue output(std::vector<Bf16>(tokens * linear.out_features()), queue);
   const Product product{input.data(), output.data(), tokens};
-  const Buffer workspace(linear.workspace_bytes(product), queue.device);
+  const Buffer workspace(linear.workspace_bytes(tokens), queue.device);
   linear.multiply(product, workspace.span(), queue);
   return output.download();
 }
@@ -98,6 +101,40 @@ TEST_P(LinearLayer, IsExactByATableOnlyForTheProductsInIt) {
                                Product{.x = x, .tokens = 4, .x_stride = 512}}) {
     EXPECT_EQ(linear.schedule(other).pipeline, Pipeline::full_decode);
   }
+}
+
+TEST_P(LinearLayer, SeesEachChangeToItsTableAtOnce) {
+  const auto table = std::make_shared<ExactSchedules>();
+  const Linear linear =
+      linear_of(matrix_of("gaussian", 256, 256), Layout::palette, queue, {.mode = Mode::exact, .exact = table});
+  const Buffer memory(4096, queue.device);
+  const Product plain{.tokens = 4};
+  const Product biased{.tokens = 4, .bias = memory.as<Bf16>()};
+  EXPECT_EQ(linear.schedule(plain).pipeline, Pipeline::full_decode);
+  table->set(4, false, 1);
+  EXPECT_EQ(linear.schedule(plain).pipeline, Pipeline::direct);
+  EXPECT_EQ(linear.schedule(biased).pipeline, Pipeline::full_decode);
+  table->set(4, true, 1);
+  EXPECT_EQ(linear.schedule(biased).pipeline, Pipeline::direct);
+  table->set(4, true, 0);
+  EXPECT_EQ(linear.schedule(biased).pipeline, Pipeline::full_decode);
+}
+
+TEST_P(LinearLayer, GivesEachThreadTheScheduleOfItsOwnTokenCount) {
+  const auto table = std::make_shared<ExactSchedules>();
+  const Linear linear =
+      linear_of(matrix_of("gaussian", 256, 256), Layout::palette, queue, {.mode = Mode::exact, .exact = table});
+  for (int tokens = 1; tokens <= 4; ++tokens) table->set(tokens, false, tokens % 2);
+  std::atomic<int> wrong = 0;
+  std::vector<std::jthread> threads;
+  for (int tokens = 1; tokens <= 4; ++tokens) {
+    threads.emplace_back([&, tokens] {
+      const Pipeline expected = tokens % 2 == 1 ? Pipeline::direct : Pipeline::full_decode;
+      for (int call = 0; call < 20000; ++call) wrong += linear.schedule({.tokens = tokens}).pipeline != expected;
+    });
+  }
+  threads.clear();
+  EXPECT_EQ(wrong, 0);
 }
 
 TEST_P(LinearLayer, RefusesSizesThatWouldWrapAround) {

@@ -51,8 +51,8 @@ TEST_F(Stacks, AlternateTheRowsOfGateAndUp) {
 }
 
 TEST_F(Stacks, FollowABudget) {
-  const auto hard_count = [&](double share) {
-    const auto bytes = static_cast<std::int64_t>(share * static_cast<double>(file_size(path)));
+  const auto hard_count = [&](double fraction) {
+    const auto bytes = static_cast<std::int64_t>(fraction * static_cast<double>(file_size(path)));
     const Stack stack(path, {.device = {}, .memory_bytes = bytes});
     return std::ranges::count(stack.matrices(), Layout::huffman, &MatrixInfo::layout);
   };

@@ -8,6 +8,7 @@
 #include "load/budget.hpp"
 #include "support/checkpoints.hpp"
 #include "support/imagined.hpp"
+#include "tune/plan_file.hpp"
 #include "tune/tune.hpp"
 
 namespace welter::testing {

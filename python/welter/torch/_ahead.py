@@ -1,13 +1,13 @@
 """Decoding ahead, as a product meets it: the pass through a model that is under way on this thread."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from welter import _core
+from welter.torch.matrix import Matrix
 from welter.torch.native import queue_on
 
 
@@ -27,21 +27,15 @@ class Pass:
         if self._native is None:
             # PyTorch may hand these bytes out again in the stream's order, which by then includes the side stream.
             size_bytes = _core.Pass.slot_bytes(self._order, tokens, self._room_bytes)
-            self._slots = torch.empty(size_bytes // 2, dtype=torch.bfloat16, device=device)
+            self._slots = torch.empty(size_bytes, dtype=torch.uint8, device=device)
             side = _side_stream(device.index).cuda_stream
             self._native = _core.Pass(self._order, tokens, self._slots.data_ptr(), size_bytes, queue_on(device), side)
         return self._native
 
-    def use_decoded(
-        self, linear: _core.Linear, info: _core.MatrixInfo, tokens: int, product: Callable[[Tensor], Tensor]
-    ) -> Tensor | None:
-        """What `product` makes of the BF16 weight in a slot, or None if this pass does not decode it."""
-
-        def from_slot(address: int) -> Tensor:
-            shape, start = (info.out_features, info.in_features), (address - self._slots.data_ptr()) // 2
-            return product(self._slots.as_strided(shape, (info.in_features, 1), start))
-
-        return None if self._native is None else self._native.use_decoded(linear, tokens, from_slot)
+    def layer_for(self, matrix: Matrix, tokens: int, linear: _core.Linear) -> _core.LayerInPass | None:
+        """The hook that sends a product through this pass."""
+        native = self.native_for(matrix.device, tokens)
+        return None if native is None else native.layer(linear)
 
     def finish(self) -> None:
         if self._native is not None:

@@ -9,11 +9,10 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from welter import _core
-from welter.torch.matrix import recording
+from welter.torch.matrix import Matrix, hooked
 from welter.torch.native import scheduler_on
 from welter.torch.plans import decoding_ahead, gpus_of, scratch_room, use_plan
 
@@ -72,9 +71,6 @@ class _Timer:
     def __enter__(self) -> "_Timer":
         torch.cuda.synchronize()
         self._on_stream.__enter__()
-        # A candidate may be the first to call cuBLAS, which cannot start up inside a capture.
-        square = torch.ones(16, 16, dtype=torch.bfloat16, device="cuda")
-        F.linear(F.linear(square, square), square, square[0])
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -86,7 +82,8 @@ class _Timer:
         if tokens < 1:
             raise ValueError(f"token counts must be positive, not {tokens}")
         use_plan(None)
-        with recording() as products:
+        products: list[tuple[Matrix, int]] = []
+        with hooked(lambda matrix, count, linear: products.append((matrix, count))):
             self._step(tokens)
         return [matrix.info for matrix, count in dict.fromkeys(products) if count == tokens and matrix.mode == "fast"]
 

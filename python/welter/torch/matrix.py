@@ -3,18 +3,28 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from welter import _core
-from welter.torch import _ahead
 from welter.torch.native import cuda_index, queue_on, scheduler_on
 
-_recordings: list[list[tuple["Matrix", int]]] = []
 _exact_schedules: dict[object, _core.ExactSchedules] = collections.defaultdict(_core.ExactSchedules)
+
+# A hook is told the matrix and the token count of a product. It may return what is to multiply in the `Linear`'s place.
+Hook = Callable[["Matrix", int, _core.Linear], _core.LayerInPass | None]
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.hooks: list[Hook] = []
+
+
+_thread = _ThreadState()
 
 
 class Matrix:
@@ -65,22 +75,19 @@ class Matrix:
             bias_address = contiguous_bias.data_ptr()
         if self.mode == "exact":
             if not x.is_contiguous() or x.dim() == 1 or not (bias is None or bias.is_contiguous()):
-                return self._multiply_decoded(x, bias, self.decode())
+                return self._multiply_in_pytorch(x, bias)
             if (settings := _blas_settings()) != self._blas_settings:
                 self.linear, self._blas_settings = self._linear(swiglu=False), settings
 
         tokens = x.numel() // width
         rows, stride = (x, width) if x.is_contiguous() else _as_rows(x, width)
-        linear, address, running = self._gated if swiglu else self.linear, rows.data_ptr(), _ahead.current.running
-        within = None if running is None else running.native_for(self.device, tokens)
-        for products in _recordings:
-            products.append((self, tokens))
-        needed = linear.workspace_bytes(address, tokens, stride, bias_address, within)
-        if needed is None:  # The native `full-decode` would load a second cuBLAS.
-            product = functools.partial(self._multiply_decoded, x, bias)
-            y = None if running is None or within is None else running.use_decoded(linear, self.info, tokens, product)
-            y = product(self.decode()) if y is None else y
-            return self._apply_swiglu(y, tokens) if swiglu else y
+        linear, address = self._gated if swiglu else self.linear, rows.data_ptr()
+        runner: _core.Linear | _core.LayerInPass = linear
+        for hook in _thread.hooks:
+            runner = hook(self, tokens, linear) or runner
+        needed = runner.workspace_bytes(address, tokens, stride, bias_address)
+        if needed is None:
+            return self._multiply_in_pytorch(x, bias)
 
         y = x.new_empty((*shape[:-1], self._rows // 2 if swiglu else self._rows))
         # Only a GPU needs a workspace, and there PyTorch aligns to 512 bytes.
@@ -88,7 +95,7 @@ class Matrix:
         room = 0 if workspace is None else workspace.data_ptr()
         index = self.index
         stream, threads = (torch._C._cuda_getCurrentRawStream(index), 0) if index >= 0 else (0, torch.get_num_threads())
-        linear.multiply(address, y.data_ptr(), tokens, stride, bias_address, room, needed, stream, threads, within)
+        runner.multiply(address, y.data_ptr(), tokens, stride, bias_address, room, needed, stream, threads)
         return y
 
     def multiply_grouped(
@@ -131,14 +138,10 @@ class Matrix:
         self.linear.decode(weight.data_ptr(), queue_on(self.device))
         return weight
 
-    def _multiply_decoded(self, x: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor:
-        as_held = weight.t().contiguous().t() if self.transposed and self.mode == "exact" else weight
-        return F.linear(x, as_held, bias).contiguous()
-
-    def _apply_swiglu(self, ungated: Tensor, tokens: int) -> Tensor:
-        y = ungated.new_empty((*ungated.shape[:-1], self._rows // 2))
-        self._gated.apply_swiglu(ungated.data_ptr(), y.data_ptr(), tokens, queue_on(self.device))
-        return y
+    def _multiply_in_pytorch(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """An exact product that no kernel of ours adds in PyTorch's order: the BF16 model's own call."""
+        weight = self.decode()
+        return F.linear(x, weight.t().contiguous().t() if self.transposed else weight, bias).contiguous()
 
     def _refuse(self, x: Tensor) -> None:
         if x.dtype != torch.bfloat16:
@@ -154,13 +157,14 @@ class Matrix:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[tuple[Matrix, int]]]:
-    """Collects the matrix and the token count of every product."""
-    _recordings.append([])
+def hooked(hook: Hook) -> Iterator[None]:
+    """Calls `hook` before each of this thread's plain products. That is how decoding ahead and the tuner see them."""
+    hooks = _thread.hooks
+    hooks.append(hook)
     try:
-        yield _recordings[-1]
+        yield
     finally:
-        _recordings.pop()
+        hooks.remove(hook)
 
 
 def _is_index(index: Tensor, x: Tensor) -> bool:

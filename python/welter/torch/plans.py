@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from welter import _core
 from welter.torch import _ahead, native
+from welter.torch.matrix import hooked
 from welter.torch.native import scheduler_on
 from welter.torch.sharding import local_part
 from welter.torch.storage import Storage
@@ -46,7 +47,8 @@ def decoding_ahead(model: nn.Module) -> Iterator[None]:
         return
     running = _ahead.current.running = _ahead.Pass(gpu, multiplied_on(gpu, model), scratch_room(model))
     try:
-        yield
+        with hooked(running.layer_for):
+            yield
     finally:
         _ahead.current.running = None
         running.finish()

@@ -59,38 +59,38 @@ void for_tiles(const Sections& matrix, const Queue& queue, const Body& body) {
 
 class CpuBackend final : public Backend {
  public:
-  void choose_palettes(const EncodeJob& job, const Queue& queue) const override {
-    encode_each(job.padded_rows(), queue, [&](std::int64_t row) {
+  void choose_palettes(const EncodeArrays& arrays, const Queue& queue) const override {
+    encode_each(arrays.padded_rows(), queue, [&](std::int64_t row) {
       std::array<int, kClasses> counts{};
-      if (row < job.geometry.out_features) {
-        std::for_each_n(job.weights + row * job.geometry.in_features, job.geometry.in_features,
+      if (row < arrays.geometry.out_features) {
+        std::for_each_n(arrays.weights + row * arrays.geometry.in_features, arrays.geometry.in_features,
                         [&](Bf16 weight) { ++counts[class_of(weight)]; });
       }
-      write_palette(job, static_cast<int>(row), counts.data());
+      write_palette(arrays, static_cast<int>(row), counts.data());
     });
   }
 
-  void count_symbols(const EncodeJob& job, std::uint64_t* symbol_counts, const Queue& queue) const override {
+  void count_symbols(const EncodeArrays& arrays, std::uint64_t* symbol_counts, const Queue& queue) const override {
     std::mutex mutex;
-    encode_ranges(job.strips(), queue, [&](std::int64_t first, std::int64_t end) {
+    encode_ranges(arrays.strips(), queue, [&](std::int64_t first, std::int64_t end) {
       std::array<std::uint64_t, kSymbols> counts{};
       for (std::int64_t strip = first; strip < end; ++strip) {
-        for_symbols(job, strip, [&](Word symbol) { ++counts[symbol]; });
+        for_symbols(arrays, strip, [&](Word symbol) { ++counts[symbol]; });
       }
       const std::scoped_lock lock(mutex);
       for (int symbol = 0; symbol < kSymbols; ++symbol) symbol_counts[symbol] += counts[symbol];
     });
   }
 
-  void measure_strips(const EncodeJob& job, const Queue& queue) const override {
-    with_code(job.layout, [&]<class Code>(Code) {
-      encode_each(job.strips(), queue, [&](std::int64_t strip) { measure_strip<Code>(job, strip); });
+  void measure_strips(const EncodeArrays& arrays, const Queue& queue) const override {
+    with_code(arrays.layout, [&]<class Code>(Code) {
+      encode_each(arrays.strips(), queue, [&](std::int64_t strip) { measure_strip<Code>(arrays, strip); });
     });
   }
 
-  void write_strips(const EncodeJob& job, const Queue& queue) const override {
-    with_code(job.layout, [&]<class Code>(Code) {
-      encode_each(job.strips(), queue, [&](std::int64_t strip) { write_strip<Code>(job, strip); });
+  void write_strips(const EncodeArrays& arrays, const Queue& queue) const override {
+    with_code(arrays.layout, [&]<class Code>(Code) {
+      encode_each(arrays.strips(), queue, [&](std::int64_t strip) { write_strip<Code>(arrays, strip); });
     });
   }
 

@@ -7,7 +7,7 @@
 // A CPU thread takes one band, and for each of its tiles:
 //  1. For `huffman`, turns codewords into `palette`'s 4-bit codes, with a gather for each quad of 8 or 16 lanes.
 //  2. Expands the codes to high bytes in the first-level cache, with byte shuffles for the rows' palettes, and applies
-//     the patches. Decoding a matrix shares these two steps.
+//     the patches. Decoding a matrix uses these two steps too.
 //  3. Interleaves low and high bytes in registers, widens them to FP32, and multiplies them by a group of tokens.
 #pragma once
 
@@ -44,8 +44,8 @@ struct BandProduct {
   Line* accumulators = nullptr;
 };
 
-/// A tile is read in several interleaved streams, which the hardware's prefetcher does not follow. Fetching into the
-/// second-level cache keeps more lines in flight than into the first. Outside the matrix it does nothing.
+/// A tile is read in several interleaved streams, which the hardware's prefetcher does not follow. Prefetching into L2
+/// keeps more cache lines in flight than prefetching into L1. An address outside the matrix is harmless.
 inline void prefetch(const std::byte* plane, std::ptrdiff_t offset) { __builtin_prefetch(plane + offset, 0, 2); }
 
 }  // namespace welter::cpu

@@ -18,7 +18,7 @@ inline constexpr int kStepRuns = layout::LowPlane::kRuns;
 inline constexpr int kRunLines = kStepLines / kStepRuns;
 inline constexpr int kStripPairs = kTilePairs / layout::kStrips;
 
-/// One of the lines of a run, from the two bytes of its weights.
+/// Builds one line of a run from the low and high bytes of its weights.
 template <class Simd>
 WELTER_SIMD static typename Simd::Floats widen(typename Simd::Words low, typename Simd::Words high, int line) {
   const auto both = line < 2 ? Simd::zip_low_bytes(low, high) : Simd::zip_high_bytes(low, high);
@@ -48,7 +48,7 @@ class BandReader {
     const layout::TileBytes ahead = tile_ahead(row_tile, column_tile);
     if constexpr (std::same_as<Code, layout::DenseCode>) {
       return {tile.low, tile.codes, tile.steps, ahead.low, ahead.codes};
-    } else if constexpr (layout::DirectCode<Code>) {  // Its own decoder, which is not vectorised.
+    } else if constexpr (layout::DirectCode<Code>) {  // Such a code runs its own decoder, which is not vectorised.
       for (int step = 0; step < tile.steps; ++step) {
         for (int thread = 0; thread < layout::kTileThreads; ++thread) {
           const layout::StepWeights weights = Code::decode(tile, step, thread);
@@ -69,9 +69,9 @@ class BandReader {
         tile.codes = scratch_.data();
       }
       for (int strip = 0; strip < layout::kStrips; ++strip) {
-        constexpr int kShareBytes = layout::kTileSteps * Code::CodePlane::kStepBytes / layout::kStrips;
-        for (int line = 0; line < kShareBytes && !kTranscodes; line += kPairBytes) {
-          prefetch(ahead.codes, strip * kShareBytes + line);
+        constexpr int kStripCodeBytes = layout::kTileSteps * Code::CodePlane::kStepBytes / layout::kStrips;
+        for (int line = 0; line < kStripCodeBytes && !kTranscodes; line += kPairBytes) {
+          prefetch(ahead.codes, strip * kStripCodeBytes + line);
         }
         expand_strip(tile, palettes_of(row_tile), strip);
       }
@@ -103,7 +103,8 @@ class BandReader {
   /// `PaletteCode::Reader` and `RankedQuads::high_bytes`, for a vector of threads of one pair of rows.
   WELTER_SIMD static Runs expand(const std::byte* codes, const std::byte* palettes) {
     constexpr simt::Word kRankBits = 0x07070707;
-    constexpr simt::Word kSecondRow = 0x08080000;  // Its ranks are a word's upper half; its palette is 8 bytes on.
+    // The second row's ranks are a word's upper half, and its palette starts 8 bytes later.
+    constexpr simt::Word kSecondRow = 0x08080000;
     const Words palette = Simd::repeat(palettes);
     const auto code = simd::load_vector<Words>(codes);
     const Words even = Simd::look_up(palette, (code & kRankBits) | kSecondRow);

@@ -16,10 +16,10 @@ class HuffmanLanes {
   WELTER_SIMD static void transcode(const layout::TileBytes& tile, int strip, const layout::DecodeTable& table,
                                     std::byte* palette_codes) {
     const auto entry = simt::load<layout::StripEntry>(tile.tail, strip);
-    const auto shares = simt::load<layout::PoolShares>(tile.tail + layout::kDirectoryBytes, strip);
+    const auto distances = simt::load<layout::PoolDistances>(tile.tail + layout::kDirectoryBytes, strip);
     Lanes pool_bits;
     for (int lane = 0; lane < simt::kLanes; ++lane) {
-      pool_bits[lane] = 32 * entry.start_word() - shares.bits_through(lane, entry.pool_floor());
+      pool_bits[lane] = 32 * entry.start_word() - distances.bits_through(lane, entry.pool_floor());
     }
     for (std::ptrdiff_t step = 0; step < tile.steps; ++step) {
       const std::ptrdiff_t first_thread = step * layout::kTileThreads + std::ptrdiff_t{strip} * simt::kLanes;

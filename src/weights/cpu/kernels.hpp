@@ -17,10 +17,10 @@ struct Kernels {
   void (*decode)(const Band& band, Bf16* weights) = nullptr;
 };
 
-/// Those that this processor can run, slowest first.
+/// Returns the kernels that this processor can run, slowest first.
 std::vector<const Kernels*> supported_kernels();
 
-/// The fastest, or those that the environment variable WELTER_PRODUCT_ISA names.
+/// Returns the fastest kernels, or those that the environment variable WELTER_PRODUCT_ISA names.
 const Kernels& best_kernels();
 
 extern const Kernels kPortableKernels;

@@ -15,17 +15,17 @@ class OneTokenKernel {
     Reader reader(band);
     for (std::ptrdiff_t column_tile = 0; column_tile < band.matrix->geometry.column_tiles(); ++column_tile) {
       for (std::ptrdiff_t row_tile = 0; row_tile < band.row_tiles; ++row_tile) {
-        const Job job{reader.tile_at(row_tile, column_tile), reader.tile_ahead(row_tile, column_tile),
-                      reader.palettes_of(row_tile), product.activations + column_tile * kTileLines,
-                      product.accumulators + row_tile * kTilePairs};
-        if constexpr (Code::kRanked) prefetch(job.ahead.tail, 0);
+        const Operands operands{reader.tile_at(row_tile, column_tile), reader.tile_ahead(row_tile, column_tile),
+                                reader.palettes_of(row_tile), product.activations + column_tile * kTileLines,
+                                product.accumulators + row_tile * kTilePairs};
+        if constexpr (Code::kRanked) prefetch(operands.ahead.tail, 0);
         for (int strip = 0; strip < layout::kStrips; ++strip) {
           if constexpr (!Code::kRanked) {
-            accumulate<false>(job, strip, job.tile.codes);
-          } else if (simt::load<layout::StripEntry>(job.tile.tail, strip).needs_correction()) {
-            accumulate<false>(job, strip, reader.expand_strip(job.tile, job.palettes, strip));
+            accumulate<false>(operands, strip, operands.tile.codes);
+          } else if (simt::load<layout::StripEntry>(operands.tile.tail, strip).needs_correction()) {
+            accumulate<false>(operands, strip, reader.expand_strip(operands.tile, operands.palettes, strip));
           } else {
-            accumulate<true>(job, strip, job.tile.codes);
+            accumulate<true>(operands, strip, operands.tile.codes);
           }
         }
       }
@@ -37,7 +37,7 @@ class OneTokenKernel {
   using Words = typename Simd::Words;
   using Floats = typename Simd::Floats;
 
-  struct Job {
+  struct Operands {
     layout::TileBytes tile;
     layout::TileBytes ahead;
     const std::byte* palettes;
@@ -47,46 +47,47 @@ class OneTokenKernel {
 
   /// `high` is a plane of codes if `IsCoded`, and else of high bytes.
   template <bool IsCoded>
-  WELTER_SIMD static void accumulate(const Job job, int strip, const std::byte* high) {
+  WELTER_SIMD static void accumulate(const Operands operands, int strip, const std::byte* high) {
     constexpr int kCodeRuns = Code::CodePlane::kRuns;
-    for (std::ptrdiff_t step = 0; step < job.tile.steps; ++step) {
+    for (std::ptrdiff_t step = 0; step < operands.tile.steps; ++step) {
       for (std::ptrdiff_t pair = 0; pair < kStripPairs; ++pair) {
-        // In the order of memory, whatever the order of the loads.
+        // Prefetches go in the order of memory, whatever the order of the loads.
         const std::ptrdiff_t turn = (strip * layout::kTileSteps + step) * kStripPairs + pair;
         WELTER_UNROLL
-        for (int run = 0; run < kStepRuns; ++run) prefetch(job.ahead.low, (turn * kStepRuns + run) * kPairBytes);
+        for (int run = 0; run < kStepRuns; ++run) prefetch(operands.ahead.low, (turn * kStepRuns + run) * kPairBytes);
         WELTER_UNROLL
-        for (int run = 0; run < kCodeRuns; ++run) prefetch(job.ahead.codes, (turn * kCodeRuns + run) * kPairBytes);
+        for (int run = 0; run < kCodeRuns; ++run) prefetch(operands.ahead.codes, (turn * kCodeRuns + run) * kPairBytes);
         WELTER_UNROLL
         for (int part = 0; part < kPairBytes; part += sizeof(Words)) {
-          accumulate_part<IsCoded>(job, high, step, strip * kStripPairs + pair, part);
+          accumulate_part<IsCoded>(operands, high, step, strip * kStripPairs + pair, part);
         }
       }
     }
   }
 
-  /// One vector's worth of a pair of rows in one step, from byte `part` of the pair on.
+  /// Accumulates one vector of a pair of rows in one step, starting at byte `part` of the pair.
   template <bool IsCoded>
-  WELTER_SIMD static void accumulate_part(const Job& job, const std::byte* high, std::ptrdiff_t step,
+  WELTER_SIMD static void accumulate_part(const Operands& operands, const std::byte* high, std::ptrdiff_t step,
                                           std::ptrdiff_t pair, int part) {
     const std::ptrdiff_t in_run = pair * kPairBytes + part;
     const std::ptrdiff_t offset = step * kStepRuns * kRunBytes + in_run;
-    const auto runs = IsCoded ? Reader::expand(high + step * kRunBytes + in_run, job.palettes + pair * kThreadBytes)
-                              : typename Reader::Runs{{simd::load_vector<Words>(high + offset),
-                                                       simd::load_vector<Words>(high + offset + kRunBytes)}};
+    const auto runs = IsCoded
+                          ? Reader::expand(high + step * kRunBytes + in_run, operands.palettes + pair * kThreadBytes)
+                          : typename Reader::Runs{{simd::load_vector<Words>(high + offset),
+                                                   simd::load_vector<Words>(high + offset + kRunBytes)}};
     const int first_value = part / static_cast<int>(sizeof(float));
-    auto sum = simd::load_vector<Floats>(&job.accumulators[pair].at[first_value]);
+    auto sum = simd::load_vector<Floats>(&operands.accumulators[pair].at[first_value]);
     WELTER_UNROLL
     for (std::ptrdiff_t run = 0; run < kStepRuns; ++run) {
-      const auto low = simd::load_vector<Words>(job.tile.low + offset + run * kRunBytes);
+      const auto low = simd::load_vector<Words>(operands.tile.low + offset + run * kRunBytes);
       WELTER_UNROLL
       for (int line = 0; line < kRunLines; ++line) {
-        const Line& inputs = job.activations[step * kStepLines + run * kRunLines + line];
+        const Line& inputs = operands.activations[step * kStepLines + run * kRunLines + line];
         sum = Simd::multiply_add(widen<Simd>(low, runs.at[run], line),
                                  simd::load_vector<Floats>(&inputs.at[first_value]), sum);
       }
     }
-    simd::store_vector(&job.accumulators[pair].at[first_value], sum);
+    simd::store_vector(&operands.accumulators[pair].at[first_value], sum);
   }
 };
 

@@ -14,7 +14,7 @@ namespace {
 using layout::kTileColumns;
 using layout::kTileRows;
 
-/// Tokens that share one decoding of the weights. Their accumulators must stay in a core's second-level cache.
+/// The weights are decoded once for this many tokens, whose accumulators must stay in L2.
 constexpr int kMostTokens = 64;
 constexpr std::int64_t kMostActivationBytes = std::int64_t{16} << 20;
 /// A band's tiles of one column are neighbours in memory, so a taller band reads longer runs.
@@ -61,7 +61,7 @@ void write_outputs(const Line* accumulators, int row_tile, int first_row, int ro
     for (int row = begin; row < end; ++row) y[row - first_row] = to_bf16(output(row));
     return;
   }
-  // Rounded wherever separate BF16 operations would round.
+  // This rounds wherever separate BF16 operations would round.
   for (int row = begin; row < end; row += 2) {
     const float gate = rounded(output(row));
     y[(row - first_row) / 2] = to_bf16(rounded(gate / (1 + std::exp(-gate))) * rounded(output(row + 1)));
@@ -114,7 +114,8 @@ void multiply(const layout::Sections& matrix, int first_row, int rows, const Pro
   const std::int64_t affordable = kMostActivationBytes / (token_lines * std::int64_t{sizeof(Line)});
   const std::int64_t batch_tokens = std::min(product.tokens, std::clamp<std::int64_t>(affordable, 1, kMostTokens));
   const bool worth_threads = std::int64_t{rows} * matrix.geometry.in_features * batch_tokens >= kWorthThreads;
-  // All or one: a team of any other size would make OpenMP stop and start threads between our calls and PyTorch's.
+  // Use all threads or one. A team of any other size would make OpenMP stop and start threads between our calls and
+  // PyTorch's.
   const int threads = worth_threads ? thread_count(queue) : 1;
   const auto activations = std::make_unique_for_overwrite<Line[]>(batch_tokens * token_lines);
   for (std::int64_t first_token = 0; first_token < product.tokens; first_token += batch_tokens) {

@@ -82,7 +82,7 @@ class ProductKernel : public ForEveryLayout<ProductKernel<Simd>> {
       if (part == 0) {
         WELTER_UNROLL
         for (int pair = 0; pair < Pairs; ++pair) {
-          // In the order of memory, whatever the order of the loads.
+          // Prefetches go in the order of memory, whatever the order of the loads.
           const std::ptrdiff_t line =
               (first_run * kTilePairs + first_pair * runs + (run - first_run) * Pairs + pair) * kPairBytes;
           prefetch(tile.low_ahead, line);

@@ -1,5 +1,7 @@
 #include "weights/cuda/backend.hpp"
 
+// A CPU-only build compiles this file to nothing, since a CMake target needs a source.
+#ifdef WELTER_HAS_CUDA
 #include "base/cuda/launch.hpp"
 
 namespace welter::cuda {
@@ -19,23 +21,25 @@ LaunchShape element_shape(std::int64_t elements) { return {blocks_for(elements, 
 
 class GpuBackend final : public Backend {
  public:
-  void choose_palettes(const EncodeJob& job, const Queue& queue) const override {
-    launch(choose_palettes_kernel(), {blocks_for(job.padded_rows(), kEncodeWarps), kEncodeThreads}, queue, job);
+  void choose_palettes(const EncodeArrays& arrays, const Queue& queue) const override {
+    launch(choose_palettes_kernel(), {blocks_for(arrays.padded_rows(), kEncodeWarps), kEncodeThreads}, queue, arrays);
   }
 
-  void count_symbols(const EncodeJob& job, std::uint64_t* symbol_counts, const Queue& queue) const override {
+  void count_symbols(const EncodeArrays& arrays, std::uint64_t* symbol_counts, const Queue& queue) const override {
     // Few enough blocks that merging their counts is cheap.
     const int most = 4 * gpu_properties(queue.device).multiprocessors;
-    launch(count_symbols_kernel(), {blocks_for(job.strips(), kEncodeWarps, most), kEncodeThreads}, queue, job,
+    launch(count_symbols_kernel(), {blocks_for(arrays.strips(), kEncodeWarps, most), kEncodeThreads}, queue, arrays,
            symbol_counts);
   }
 
-  void measure_strips(const EncodeJob& job, const Queue& queue) const override {
-    launch(measure_strips_kernel(job.layout), {blocks_for(job.strips(), kEncodeWarps), kEncodeThreads}, queue, job);
+  void measure_strips(const EncodeArrays& arrays, const Queue& queue) const override {
+    launch(measure_strips_kernel(arrays.layout), {blocks_for(arrays.strips(), kEncodeWarps), kEncodeThreads}, queue,
+           arrays);
   }
 
-  void write_strips(const EncodeJob& job, const Queue& queue) const override {
-    launch(write_strips_kernel(job.layout), {blocks_for(job.strips(), kEncodeWarps), kEncodeThreads}, queue, job);
+  void write_strips(const EncodeArrays& arrays, const Queue& queue) const override {
+    launch(write_strips_kernel(arrays.layout), {blocks_for(arrays.strips(), kEncodeWarps), kEncodeThreads}, queue,
+           arrays);
   }
 
   void zero(std::span<std::byte> bytes, const Queue& queue) const override {
@@ -76,3 +80,4 @@ void apply_swiglu(const RowMap& map, const Queue& queue) {
 }
 
 }  // namespace welter::cuda
+#endif

@@ -7,7 +7,7 @@ namespace {
 
 using namespace layout;
 
-/// Calls `body` with a decoder at each tile of this thread's share of the tiles.
+/// Calls `body` with a decoder for each tile that this thread's warpgroup takes.
 template <class Code, class Body>
 __device__ __forceinline__ void for_tiles(const Sections& matrix, const Body& body) {
   DecodeTable table = matrix.table;
@@ -34,7 +34,7 @@ __device__ __forceinline__ void for_tiles(const Sections& matrix, const Body& bo
   }
 }
 
-/// Transposes four words between the four lanes that share a row.
+/// Transposes four words between the four lanes that hold the same row.
 __device__ __forceinline__ void transpose(Words<4>& words) {
 #pragma unroll
   for (int distance = 1; distance <= 2; distance *= 2) {

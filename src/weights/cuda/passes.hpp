@@ -1,4 +1,4 @@
-// The kernels that are not products, for the host to launch.
+// The kernels that encode, decode and copy matrices, for the host to launch.
 #pragma once
 
 #include "base/cuda/kernel_pointer.hpp"
@@ -16,8 +16,8 @@ struct RowMap {
   std::int64_t to_columns = 0;
 };
 
-using EncodeKernel = KernelPointer<layout::EncodeJob>;
-using CountKernel = KernelPointer<layout::EncodeJob, std::uint64_t* /*symbol_counts*/>;
+using EncodeKernel = KernelPointer<layout::EncodeArrays>;
+using CountKernel = KernelPointer<layout::EncodeArrays, std::uint64_t* /*symbol_counts*/>;
 using DecodeKernel = KernelPointer<layout::Sections, Bf16* /*weights*/>;
 using TranscodeKernel = KernelPointer<layout::Sections, std::byte* /*codes*/>;
 using GatherKernel = KernelPointer<layout::Sections, const std::int64_t* /*rows*/, std::int64_t /*count*/, Bf16*>;
@@ -25,11 +25,11 @@ using GatherKernel = KernelPointer<layout::Sections, const std::int64_t* /*rows*
 /// Encoding kernels give a warp to each row or strip.
 inline constexpr int kEncodeThreads = 256;
 EncodeKernel choose_palettes_kernel();
-CountKernel count_symbols_kernel();  ///< Takes any number of blocks.
+CountKernel count_symbols_kernel();  ///< This one takes any number of blocks.
 EncodeKernel measure_strips_kernel(Layout layout);
 EncodeKernel write_strips_kernel(Layout layout);
 
-/// A decoding block fills an SM, so that the number of blocks, which is free, is the number of SMs used.
+/// A decoding block fills an SM. The grid may have any size, which is then the number of SMs used.
 inline constexpr int kDecodeThreads = 1024;
 DecodeKernel decode_kernel(Layout layout);
 TranscodeKernel transcode_kernel(Layout target);

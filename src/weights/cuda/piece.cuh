@@ -3,7 +3,7 @@
 
 #include <cuda_bf16.h>
 
-#include "welter/matrix.hpp"
+#include "welter/bf16.hpp"
 
 namespace welter::cuda {
 

@@ -10,8 +10,9 @@ constexpr int kWarpLanes = 32;
 constexpr int kSortWarps = kSortThreads / kWarpLanes;
 constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 
-/// A counting sort in which every block reads all the choices and places its own expert's, so blocks share nothing.
-/// Each warp takes a run of them. As unsigned numbers, negative choices sort after every expert.
+/// A counting sort in which every block reads all the choices and places those of its own expert, so that blocks need
+/// not communicate. Each warp takes a run of consecutive choices. They are compared as unsigned numbers, so negative
+/// ones sort after every expert.
 __global__ void __launch_bounds__(kSortThreads)
     sort_by_expert(const std::int32_t* choices, int count, int top_k, const RowOrder order) {
   __shared__ int earlier_in_run[kSortWarps];
@@ -57,7 +58,7 @@ __global__ void __launch_bounds__(kSortThreads)
   }
 }
 
-/// Calls `visit(token, piece, pieces)` for this thread's share of the tokens' pieces.
+/// Calls `visit(token, piece, pieces)` for each piece that this thread takes.
 template <int Values, class Visit>
 __device__ void for_each_piece(const Routes& routes, const Visit& visit) {
   const std::int64_t pieces = routes.width / Values;

@@ -6,7 +6,7 @@
 
 namespace welter::cuda {
 
-/// Takes a block for each expert.
+/// This kernel takes one block for each expert.
 inline constexpr int kSortThreads = 1024;
 KernelPointer<const std::int32_t* /*choices*/, int /*count*/, int /*top_k*/, RowOrder> sort_choices_kernel();
 

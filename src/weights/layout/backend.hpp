@@ -1,4 +1,4 @@
-// The passes over a matrix that the CPU and the GPU each implement. Arguments have been checked by the runtime.
+// The operations on a whole matrix that the CPU and the GPU each implement. The caller has checked their arguments.
 #pragma once
 
 #include <span>
@@ -15,12 +15,12 @@ class Backend {
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
-  // Encoding, in order.
-  virtual void choose_palettes(const EncodeJob& job, const Queue& queue) const = 0;
+  // The steps of encoding, in the order in which they run.
+  virtual void choose_palettes(const EncodeArrays& arrays, const Queue& queue) const = 0;
   /// Adds to `symbol_counts`, which is on the queue's device.
-  virtual void count_symbols(const EncodeJob& job, std::uint64_t* symbol_counts, const Queue& queue) const = 0;
-  virtual void measure_strips(const EncodeJob& job, const Queue& queue) const = 0;
-  virtual void write_strips(const EncodeJob& job, const Queue& queue) const = 0;
+  virtual void count_symbols(const EncodeArrays& arrays, std::uint64_t* symbol_counts, const Queue& queue) const = 0;
+  virtual void measure_strips(const EncodeArrays& arrays, const Queue& queue) const = 0;
+  virtual void write_strips(const EncodeArrays& arrays, const Queue& queue) const = 0;
   virtual void zero(std::span<std::byte> bytes, const Queue& queue) const = 0;
 
   // Decoding.

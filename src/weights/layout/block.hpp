@@ -1,4 +1,4 @@
-// The `block` layout, a reference design: 256 consecutive weights of a row share a base exponent.
+// The `block` layout, a reference design: 256 consecutive weights of a row have one base exponent.
 //
 // The low plane holds sign and mantissa, and the code plane each exponent's distance from the base. A block whose
 // exponents span more than 15 is *raw*: its base is 0, and the upper halves of its exponents are in the tails.
@@ -10,10 +10,10 @@ namespace welter::layout {
 
 inline constexpr int kBlockTiles = 2;
 inline constexpr int kBlockColumns = kBlockTiles * kTileColumns;
-/// What a raw block adds to the tail of each of its tiles.
+/// A raw block adds this many bytes to the tail of each of its tiles.
 inline constexpr int kRawTileBytes = kTileColumns / 2;
 
-/// The blocks of one tile's 64 rows, which it shares with its neighbour.
+/// The headers of the blocks in a tile's 64 rows. A block spans two tiles, so both use the same headers.
 struct BlockGroup {
   static constexpr std::uint16_t kRaw = 0x100;
 
@@ -37,7 +37,8 @@ struct BlockGroup {
     return load<Word>(group + offsetof(BlockGroup, offsets), row);
   }
 
-  /// Where a tile's tail starts and ends, in units of kRawTileBytes. A group's first tile has all its tail first.
+  /// Returns where a tile's tail starts and ends, in units of kRawTileBytes. The first tile's whole tail comes before
+  /// the second's.
   [[nodiscard]] WELTER_HOST_DEVICE static Words<2> raw_range(const std::byte* group, int column_tile) {
     const Word first = offset(group, 0);
     const Word raw_blocks = offset(group, kTileRows - 1) + load<std::uint16_t>(group, kTileRows - 1) / kRaw - first;
@@ -52,7 +53,8 @@ struct BlockGroup {
   }
 };
 
-/// A word of either kind holds two quads' halves of exponents, the first quad's in the low half of each byte.
+/// A word of the code plane or of the tail holds four exponent bits of each weight of two quads. The first quad's are
+/// in the low half of each byte.
 struct BlockCode {
   static constexpr Layout kLayout = Layout::block;
   static constexpr std::string_view kName = "block";
@@ -69,7 +71,7 @@ struct BlockCode {
 
   [[nodiscard]] WELTER_HOST_DEVICE static Word quad_of(Word word, int which) { return word >> 4 * which & kLowHalves; }
 
-  /// The top bit of each byte from `top`, and the others from `rest`.
+  /// Takes the top bit of each byte from `top`, and the other bits from `rest`.
   [[nodiscard]] WELTER_HOST_DEVICE static Word blend(Word top, Word rest) {
     return (top & kTopBits) | (rest & ~kTopBits);
   }
@@ -112,10 +114,10 @@ struct BlockCode {
     constexpr int kStripRows = kTileRows / kStrips;
     constexpr int kTopExponent = 255;
     constexpr int kWidestSpan = 15;
-    const EncodeJob& job = source.job;
+    const EncodeArrays& arrays = source.arrays;
     if (source.column_tile % kBlockTiles != 0) return;
-    const Geometry& geometry = job.geometry;
-    std::byte* group = job.tile_headers + BlockGroup::position(geometry, source.row_tile, source.column_tile);
+    const Geometry& geometry = arrays.geometry;
+    std::byte* group = arrays.tile_headers + BlockGroup::position(geometry, source.row_tile, source.column_tile);
     for (int tile_row = source.strip * kStripRows; tile_row < (source.strip + 1) * kStripRows; ++tile_row) {
       const std::int64_t row = source.row_tile * kTileRows + tile_row;
       const int first_column = source.column_tile * kTileColumns;
@@ -125,7 +127,8 @@ struct BlockCode {
         return max_over_lanes([&](int lane) {
           int largest = 0;
           for (int column = first_column + lane; column < end_column; column += kLanes) {
-            largest = std::max(largest, (job.weights[row * geometry.in_features + column] >> 7 & 0xff) ^ flipped_bits);
+            largest =
+                std::max(largest, (arrays.weights[row * geometry.in_features + column] >> 7 & 0xff) ^ flipped_bits);
           }
           return largest;
         });
@@ -141,9 +144,10 @@ struct BlockCode {
   }
 
   WELTER_HOST_DEVICE static void write_strip(const StripSource<BlockCode>& source) {
-    const EncodeJob& job = source.job;
-    const std::byte* group = job.tile_headers + BlockGroup::position(job.geometry, source.row_tile, source.column_tile);
-    std::byte* tail = job.tails + std::int64_t{BlockGroup::raw_range(group, source.column_tile)[0]} * kRawTileBytes;
+    const EncodeArrays& arrays = source.arrays;
+    const std::byte* group =
+        arrays.tile_headers + BlockGroup::position(arrays.geometry, source.row_tile, source.column_tile);
+    std::byte* tail = arrays.tails + std::int64_t{BlockGroup::raw_range(group, source.column_tile)[0]} * kRawTileBytes;
     for_lanes([&](int lane) {
       const int thread = source.thread(lane);
       const Word headers = BlockGroup::thread_headers(group, thread);

@@ -11,13 +11,14 @@
 
 namespace welter::layout {
 
-/// Codes each weight's rank in its row's palette. Palettes, patches and verbatim strips are done for it.
+/// A code that stores each weight's rank in its row's palette. Common code handles its palettes, patches and verbatim
+/// strips.
 template <class Code>
 concept RankedCode = Code::kRanked && Code::kHasTails && Code::kWords <= kStepQuads / 2 &&
                      requires(const typename Code::Reader reader, PerLane<typename Code::Writer> writers,
                               const typename Code::Pool pool, TileBytes tile, RankedQuads quads,
                               const Codeword* codebook, std::byte* tail, int number) {
-  // Its part of a tail, after the directory.
+  // The size of its fixed part of a tail, which follows the directory.
   { +Code::kTailHeaderBytes } -> std::same_as<int>;
   // A lane's decoder and encoder for one tile. Making a reader only starts loads, so that a kernel can do it early.
   requires std::constructible_from<typename Code::Reader, TileBytes, int>;
@@ -31,7 +32,7 @@ concept RankedCode = Code::kRanked && Code::kHasTails && Code::kWords <= kStepQu
   pool.write(writers, tail, number, number);
 };
 
-/// Decodes a thread's step, and encodes a warp's strip, by itself.
+/// A code that decodes a thread's step and encodes a warp's strip all by itself.
 template <class Code>
 concept DirectCode = !Code::kRanked && !Code::kHasTable &&
                      requires(TileBytes tile, int step, int thread, const StripSource<Code> strip) {
@@ -44,13 +45,13 @@ template <class Code>
 concept HasTileHeaders = DirectCode<Code> && Code::kHasTails &&
     requires(Geometry geometry, int tile, const std::byte* header, const StripSource<Code> strip,
              std::span<typename Code::TileHeader> headers, MatrixInfo info) {
-  // Bulk copies move it, to where a ranked code has its palettes.
+  // Bulk copies load the header into the place where a ranked code has its palettes.
   requires sizeof(typename Code::TileHeader) % kTailUnitBytes == 0;
   requires sizeof(typename Code::TileHeader) <= kTileRows * sizeof(RowPalette);
-  // The bytes of all headers, and where a tile's is among them. Those of a column of tiles are neighbours.
+  // The size of all headers, and the position of a tile's among them. The headers of a column of tiles are adjacent.
   { Code::TileHeader::section_bytes(geometry) } -> std::same_as<std::int64_t>;
   { Code::TileHeader::position(geometry, tile, tile) } -> std::same_as<std::int64_t>;
-  // Where the tail of a column tile starts and ends, in units.
+  // Where the tail of a column tile starts and ends, in units of kTailUnitBytes.
   { Code::tail_range(header, tile) } -> std::same_as<Words<2>>;
   // Encoding starts with these two. The first writes a strip's part of its header. The second, on the host, completes
   // the headers, adds the tails to `info`'s counts, and returns their bytes.

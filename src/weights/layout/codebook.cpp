@@ -7,15 +7,16 @@
 namespace welter::layout {
 namespace {
 
-/// An isolated patch, with the lane mask of its round and its share of padding.
+/// The cost of an isolated patch, including the lane mask of its round and its average padding.
 constexpr std::uint64_t kPatchBits = 56;
 constexpr int kMinTableBits = 8;
 
-/// A patch also holds up a whole warpgroup. At the higher price there are a third as many, for 0.02 bits a weight. A
-/// small matrix already spends those on its table.
+/// A patch also stalls a whole warpgroup. Pricing it higher leaves a third as many, and costs 0.02 bits a weight. A
+/// small matrix keeps the true price, since its table already costs that much.
 std::uint64_t patch_price(std::uint64_t quads) { return quads >= 1 << 22 ? 200 : kPatchBits; }
 
-/// Optimal lengths of at most `limit` bits, by package-merge. `counts` ascend, and number from 2 to 2^limit.
+/// Finds optimal lengths of at most `limit` bits by package-merge. `counts` has 2 to 2^limit entries in ascending
+/// order.
 std::vector<int> limited_lengths(std::span<const std::uint64_t> counts, int limit) {
   std::vector<std::vector<bool>> is_leaf(limit);
   std::vector<std::uint64_t> deeper;
@@ -50,7 +51,7 @@ std::vector<int> limited_lengths(std::span<const std::uint64_t> counts, int limi
 /// A choice of which symbols get codewords, and of how long.
 struct Candidate {
   int table_bits = 0;
-  std::span<const Word> symbols;  // Rarest first.
+  std::span<const Word> symbols;  // The rarest comes first.
   std::vector<int> lengths;
   std::uint64_t total_bits = std::numeric_limits<std::uint64_t>::max();
 };
@@ -112,7 +113,7 @@ Codebook build_codebook(std::span<const std::uint64_t> symbol_counts) {
   std::vector<Word> symbols(chosen.symbols.begin(), chosen.symbols.end());
   std::ranges::stable_sort(symbols, {}, [&](Word symbol) { return symbol_counts[symbol]; });
 
-  // Canonical codewords, shortest first. `used` is the share of the table taken so far.
+  // Assigns canonical codewords, shortest first. `used` counts the entries of the table that are taken so far.
   std::vector<Codeword> own(kSymbols);
   std::vector<Word> table(std::size_t{1} << chosen.table_bits);
   Word used = 0;

@@ -28,11 +28,11 @@ WELTER_HOST_DEVICE constexpr Word ranks_of(Word symbol) {
 struct Codeword {
   Word bits : 12;  ///< The first bit is the lowest.
   Word length : 4;
-  Word ranks : 16;  ///< What it decodes to.
+  Word ranks : 16;  ///< These are the ranks that it decodes to.
 };
 
-/// Maps the next bits of a stream to an entry: ranks in the high half, and the codeword's length in the low half,
-/// where a shift takes its count from without any masking.
+/// Maps the next bits of a stream to an entry. The entry's high half holds the ranks. Its low half holds the codeword's
+/// length, so that the entry can serve as a shift count without masking.
 struct DecodeTable {
   const std::byte* entries = nullptr;
   Word offset_mask = 0;  ///< The offset of the last entry.

@@ -27,13 +27,13 @@ using QuadWords = Words<kStepQuads>;
 template <class T>
 using PerStep = std::array<T, kTileSteps>;
 
-/// The threads of a tile that share a row.
+/// This many threads of a tile hold weights of the same row.
 inline constexpr int kRowThreads = 4;
 
 /// A thread holds two neighbouring rows, so that it can store its two outputs as one word, or gate one by the other.
 WELTER_HOST_DEVICE constexpr int first_row_of(int thread) { return thread / kRowThreads * 2; }
 
-/// 0 or 1: which of the thread's rows a quad is in.
+/// Returns which of the thread's two rows a quad is in.
 WELTER_HOST_DEVICE constexpr int row_of(int quad) { return quad % 2; }
 
 /// The column, within the step, of one weight. This is the order in which the tensor cores want their A operand.
@@ -85,7 +85,7 @@ struct Plane {
     return words;
   }
 
-  /// A tile of one step gives it twice.
+  /// For a tile of one step, that step is returned twice.
   WELTER_HOST_DEVICE static PerStep<Words<Count>> read_tile(const std::byte* tile, int steps, int thread) {
     return {read(tile, 0, thread), read(tile, steps - 1, thread)};
   }
@@ -111,7 +111,7 @@ struct TileBytes {
   const std::byte* low = nullptr;
   const std::byte* codes = nullptr;
   const std::byte* tail = nullptr;
-  const std::byte* header = nullptr;  ///< For a code that `HasTileHeaders`.
+  const std::byte* header = nullptr;  ///< Only a code that `HasTileHeaders` has this.
   int steps = kTileSteps;
 };
 

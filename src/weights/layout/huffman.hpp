@@ -9,10 +9,10 @@
 
 namespace welter::layout {
 
-/// The distances from each lane's origin up to the previous lane's, or for lane 0 to the pool's end: the strip's floor,
-/// plus 4 bits for each unit of a 4-bit number. The numbers are stored as four lane masks, one for each bit, so that
-/// population counts add them up with no shuffle.
-struct PoolShares {
+/// The distance from each lane's origin up to the previous lane's, or for lane 0 up to the pool's end. A distance in
+/// bits is the strip's floor plus four times a 4-bit number. The numbers are stored as four lane masks, one for each
+/// bit, so that population counts add them up with no shuffle.
+struct PoolDistances {
   static constexpr int kUnitBits = 4;
   static constexpr int kMasks = 4;
   static constexpr int kRangeBits = kUnitBits * ((1 << kMasks) - 1);
@@ -34,20 +34,20 @@ struct HuffmanCode {
   static constexpr bool kRanked = true;
   static constexpr bool kHasTails = true;
   static constexpr bool kHasTable = true;
-  static constexpr int kTailHeaderBytes = kStrips * sizeof(PoolShares);
-  static constexpr int kWords = 2;  // Signs, and the first code bits.
+  static constexpr int kTailHeaderBytes = kStrips * sizeof(PoolDistances);
+  static constexpr int kWords = 2;  // One word holds the signs, and the other the first code bits.
   using CodePlane = Plane<kWords>;
 
   class Reader {
    public:
     WELTER_HOST_DEVICE Reader(const TileBytes& tile, int thread)
-        : shares_(load<PoolShares>(tile.tail + kDirectoryBytes, thread / kLanes)),
+        : distances_(load<PoolDistances>(tile.tail + kDirectoryBytes, thread / kLanes)),
           codes_(CodePlane::read_tile(tile.codes, tile.steps, thread)) {}
 
-    /// A look-up waits for the one before it, and the two steps' chains hide each other's wait.
+    /// Each table look-up depends on the one before it. Decoding both steps together hides that latency.
     [[nodiscard]] WELTER_HOST_DEVICE PerStep<RankedQuads> read(const std::byte* tail, StripEntry entry, int lane,
                                                                const DecodeTable& table) const {
-      const int origin = 32 * entry.start_word() - shares_.bits_through(lane, entry.pool_floor());
+      const int origin = 32 * entry.start_word() - distances_.bits_through(lane, entry.pool_floor());
       const auto pool_word = [&](int index) {
         const std::byte* words = tail + sizeof(Word) * (static_cast<Word>(origin) / 32);
         return funnel_shift(load<Word>(words, index), load<Word>(words, index + 1), origin);
@@ -72,8 +72,8 @@ struct HuffmanCode {
     struct Stream {
       Word first, second, third;
 
-      /// Two codewords fit in `first`, so the three registers move once a pair. Entries are added whole: their
-      /// lengths sum in the low bits.
+      /// Two codewords always fit in `first`, so the three registers are shifted once for each pair. Adding two whole
+      /// entries gives the sum of their lengths in the low bits.
       WELTER_HOST_DEVICE void read_pair(const DecodeTable& table, Word& entry, Word& next_entry) {
         entry = table.look_up(first << 2);
         next_entry = table.look_up(funnel_shift(first << 2, 0, entry));
@@ -83,7 +83,7 @@ struct HuffmanCode {
       }
     };
 
-    PoolShares shares_;
+    PoolDistances distances_;
     PerStep<Words<kWords>> codes_;
   };
 
@@ -130,7 +130,7 @@ struct HuffmanCode {
 
   /// The arrangement of one strip's pool.
   struct Pool {
-    PoolShares shares{};
+    PoolDistances distances{};
     int floor = 0;
     int bits = 0;
 
@@ -138,22 +138,22 @@ struct HuffmanCode {
       const auto backward_bits = [&](int lane) { return writers[lane].pool_bits(1); };
       PerLane<int> needs = of_previous_lane(backward_bits);
       for_lanes([&](int lane) { needs[lane] += writers[lane].pool_bits(0); });
-      floor = std::max(0, max_over_lanes([&](int lane) { return needs[lane]; }) - PoolShares::kRangeBits);
+      floor = std::max(0, max_over_lanes([&](int lane) { return needs[lane]; }) - PoolDistances::kRangeBits);
       WELTER_UNROLL
-      for (int bit = 0; bit < PoolShares::kMasks; ++bit) {
-        shares.masks[bit] = lanes_where([&](int lane) {
-          return (ceil_div(std::max(0, needs[lane] - floor), +PoolShares::kUnitBits) >> bit & 1) != 0;
+      for (int bit = 0; bit < PoolDistances::kMasks; ++bit) {
+        distances.masks[bit] = lanes_where([&](int lane) {
+          return (ceil_div(std::max(0, needs[lane] - floor), +PoolDistances::kUnitBits) >> bit & 1) != 0;
         });
       }
-      bits = max_over_lanes([&](int lane) { return shares.bits_through(lane, floor) + backward_bits(lane); });
+      bits = max_over_lanes([&](int lane) { return distances.bits_through(lane, floor) + backward_bits(lane); });
     }
 
     [[nodiscard]] WELTER_HOST_DEVICE int words() const { return ceil_div(bits, 32); }
 
     WELTER_HOST_DEVICE void write(PerLane<Writer>& writers, std::byte* tail, int strip, int end_word) const {
       for_lanes([&](int lane) {
-        if (lane == 0) store(tail + kDirectoryBytes, strip, shares);
-        writers[lane].write_pool(tail, 32 * end_word - shares.bits_through(lane, floor));
+        if (lane == 0) store(tail + kDirectoryBytes, strip, distances);
+        writers[lane].write_pool(tail, 32 * end_word - distances.bits_through(lane, floor));
       });
     }
   };

@@ -5,8 +5,8 @@
 
 namespace welter::layout {
 
-/// A word holds two quads. Its halves are their ranks, just as `pick_bytes` takes them. The bit that each nibble has
-/// left over is a sign: the first quad's are already at the top of each byte, and the second's four bits below.
+/// A word holds two quads. Each half holds one quad's ranks, in the form that `pick_bytes` takes. The spare bit of each
+/// nibble is a sign: the first quad's signs are at the top of each byte, and the second's are four bits lower.
 struct PaletteCode {
   static constexpr Layout kLayout = Layout::palette;
   static constexpr std::string_view kName = "palette";
@@ -57,7 +57,7 @@ struct PaletteCode {
     }
   };
 
-  /// Nothing overflows a code of fixed length.
+  /// A code of fixed length always fits in the code plane, so its pool is empty.
   struct Pool {
     int floor = 0;
 

@@ -1,4 +1,4 @@
-// What `palette` and `huffman` share: a weight's high byte as a sign and a rank in its row's palette.
+// Both `palette` and `huffman` store a weight's high byte as a sign and a rank in its row's palette.
 #pragma once
 
 #include "base/simt/palette.hpp"
@@ -11,8 +11,8 @@ using ThreadPalettes = Words<4>;
 
 /// One thread's step, as a code delivers it.
 struct RankedQuads {
-  QuadWords ranks;  ///< One rank in each of the low four nibbles. Higher bits mean nothing.
-  QuadWords signs;  ///< One sign at the top of each byte. Other bits mean nothing.
+  QuadWords ranks;  ///< Each of the low four nibbles holds a rank. Higher bits are undefined.
+  QuadWords signs;  ///< The top bit of each byte holds a sign. Other bits are undefined.
 
   [[nodiscard]] WELTER_HOST_DEVICE Word high_bytes(int quad, const ThreadPalettes& palettes) const {
     const int palette = 2 * row_of(quad);

@@ -13,7 +13,7 @@ struct SectionOffsets {
   std::int64_t palettes = 0;
   std::int64_t tile_headers = 0;
   std::int64_t table = 0;
-  std::int64_t tail_offsets = 0;  ///< One word for each tile, and one for the end.
+  std::int64_t tail_offsets = 0;  ///< This section has one word for each tile, and one for the end.
   std::int64_t tails = 0;
 };
 
@@ -21,8 +21,8 @@ SectionOffsets section_offsets(const MatrixInfo& info);
 
 Geometry geometry_of(const MatrixInfo& info);
 
-/// A matrix as a decoder reads it. The planes need not be neighbours: after a pipeline's first step, the code plane
-/// is in scratch memory and belongs to another layout than the matrix has.
+/// A matrix as a decoder reads it. The planes need not be adjacent: after a pipeline's first step, the code plane lies
+/// in scratch memory and has a different layout from the matrix.
 struct Sections {
   Layout layout = Layout::dense;
   Geometry geometry;
@@ -50,7 +50,7 @@ struct Sections {
     }
   }
 
-  /// Where a tile's tail starts and ends, in units.
+  /// Returns where a tile's tail starts and ends, in units of kTailUnitBytes.
   template <class Code>
   [[nodiscard]] WELTER_HOST_DEVICE Words<2> tail_range(int row_tile, int column_tile) const {
     if constexpr (HasTileHeaders<Code>) {

@@ -1,4 +1,5 @@
-// The one encoder of resident layouts, a warp's work at a time. The CPU and a GPU produce the same bytes with it.
+// The encoder of resident layouts, which works on one warp's strip at a time. It produces the same bytes on the CPU and
+// on a GPU.
 #pragma once
 
 #include "weights/layout/codes.hpp"
@@ -9,7 +10,7 @@ namespace welter::layout {
 WELTER_HOST_DEVICE int class_of(Bf16 weight) { return weight >> 8 & (kClasses - 1); }
 
 /// Stores a row's palette, given how often each class occurs in it. Ties go to the lower class.
-WELTER_HOST_DEVICE void write_palette(const EncodeJob& job, int row, const int* class_counts) {
+WELTER_HOST_DEVICE void write_palette(const EncodeArrays& arrays, int row, const int* class_counts) {
   std::uint64_t palette = 0;
   Word previous = ~0U;
   for (int rank = 0; rank < kRanks; ++rank) {
@@ -24,14 +25,14 @@ WELTER_HOST_DEVICE void write_palette(const EncodeJob& job, int row, const int* 
     palette |= std::uint64_t{kClasses - 1 - previous % kClasses} << 8 * rank;
   }
   for_lanes([&](int lane) {
-    if (lane == 0) store(job.palettes, row, palette);
+    if (lane == 0) store(arrays.palettes, row, palette);
   });
 }
 
 /// Calls `count` with the symbol of every quad of a strip.
 template <class Count>
-WELTER_HOST_DEVICE void for_symbols(const EncodeJob& job, std::int64_t strip_index, const Count& count) {
-  const StripSource<HuffmanCode> source(job, strip_index);
+WELTER_HOST_DEVICE void for_symbols(const EncodeArrays& arrays, std::int64_t strip_index, const Count& count) {
+  const StripSource<HuffmanCode> source(arrays, strip_index);
   for_lanes([&](int lane) {
     const ThreadPalettes palettes = source.palettes(lane);
     for (int step = 0; step < source.steps; ++step) {
@@ -42,12 +43,12 @@ WELTER_HOST_DEVICE void for_symbols(const EncodeJob& job, std::int64_t strip_ind
   });
 }
 
-/// Codes one strip of a ranked layout on construction; can then report its size, or write it.
+/// Encodes one strip of a ranked layout on construction. It can then report the size of the strip, or write it.
 template <RankedCode Code>
 class StripEncoder {
  public:
-  WELTER_HOST_DEVICE StripEncoder(const EncodeJob& job, std::int64_t strip_index)
-      : source_(job, strip_index), pool_(code_lanes()) {
+  WELTER_HOST_DEVICE StripEncoder(const EncodeArrays& arrays, std::int64_t strip_index)
+      : source_(arrays, strip_index), pool_(code_lanes()) {
     WELTER_UNROLL
     for (int step = 0; step < kTileSteps; ++step) {
       const auto misses = [&](int lane) { return count_ones(lanes_[lane][step].missed); };
@@ -62,12 +63,12 @@ class StripEncoder {
   }
 
   WELTER_HOST_DEVICE void write() {
-    const EncodeJob& job = source_.job;
-    const std::int64_t tile = job.geometry.tile_index(source_.row_tile, source_.column_tile);
-    std::byte* tail = job.tails + std::int64_t{job.tail_offsets[tile]} * kTailUnitBytes;
+    const EncodeArrays& arrays = source_.arrays;
+    const std::int64_t tile = arrays.geometry.tile_index(source_.row_tile, source_.column_tile);
+    std::byte* tail = arrays.tails + std::int64_t{arrays.tail_offsets[tile]} * kTailUnitBytes;
     int first_word = (kDirectoryBytes + Code::kTailHeaderBytes) / 4;
     for (int strip = 0; strip < source_.strip; ++strip)
-      first_word += job.strip_sizes[tile * kStrips + strip].tail_words;
+      first_word += arrays.strip_sizes[tile * kStrips + strip].tail_words;
 
     const StripEntry entry = is_verbatim() ? write_verbatim(tail, first_word) : write_coded(tail, first_word);
     for_lanes([&](int lane) {
@@ -102,7 +103,7 @@ class StripEncoder {
     RankedQuads quads{{}, coded.weights.high};
     WELTER_UNROLL
     for (int quad = 0; quad < kStepQuads; ++quad) quads.ranks[quad] = find_ranks(quads.signs[quad], palettes, quad);
-    coded.code = writers_[lane].write(step, quads, source_.job.codebook);
+    coded.code = writers_[lane].write(step, quads, source_.arrays.codebook);
     WELTER_UNROLL
     for (int quad = 0; quad < kStepQuads; ++quad) {
       const Word differences = coded.weights.high[quad] ^ quads.high_bytes(quad, palettes);
@@ -166,23 +167,23 @@ class StripEncoder {
 };
 
 template <LayoutCode Code>
-WELTER_HOST_DEVICE void measure_strip(const EncodeJob& job, std::int64_t strip_index) {
+WELTER_HOST_DEVICE void measure_strip(const EncodeArrays& arrays, std::int64_t strip_index) {
   if constexpr (Code::kRanked) {
-    const StripSize size = StripEncoder<Code>(job, strip_index).size();
+    const StripSize size = StripEncoder<Code>(arrays, strip_index).size();
     for_lanes([&](int lane) {
-      if (lane == 0) job.strip_sizes[strip_index] = size;
+      if (lane == 0) arrays.strip_sizes[strip_index] = size;
     });
   } else if constexpr (HasTileHeaders<Code>) {
-    Code::measure_strip(StripSource<Code>(job, strip_index));
+    Code::measure_strip(StripSource<Code>(arrays, strip_index));
   }
 }
 
 template <LayoutCode Code>
-WELTER_HOST_DEVICE void write_strip(const EncodeJob& job, std::int64_t strip_index) {
+WELTER_HOST_DEVICE void write_strip(const EncodeArrays& arrays, std::int64_t strip_index) {
   if constexpr (Code::kRanked) {
-    StripEncoder<Code>(job, strip_index).write();
+    StripEncoder<Code>(arrays, strip_index).write();
   } else {
-    Code::write_strip(StripSource<Code>(job, strip_index));
+    Code::write_strip(StripSource<Code>(arrays, strip_index));
   }
 }
 

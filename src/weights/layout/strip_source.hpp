@@ -8,15 +8,15 @@
 
 namespace welter::layout {
 
-/// What measuring a strip finds.
+/// The result of measuring a strip.
 struct StripSize {
   std::uint16_t tail_words = 0;
   std::uint16_t patches : 15 = 0;
   std::uint16_t verbatim : 1 = 0;
 };
 
-/// The memory of one encoding, all on one device. Each pass fills in what the next one reads.
-struct EncodeJob {
+/// The arrays that the steps of encoding work on, all on one device. Each step fills in what the next one reads.
+struct EncodeArrays {
   Layout layout = Layout::dense;
   Geometry geometry;
   const Bf16* weights = nullptr;
@@ -27,7 +27,7 @@ struct EncodeJob {
   const Word* tail_offsets = nullptr;
   std::byte* low = nullptr;
   std::byte* codes = nullptr;
-  std::byte* tails = nullptr;  ///< Zeroed before strips are written.
+  std::byte* tails = nullptr;  ///< This must be zero before strips are written.
 
   [[nodiscard]] WELTER_HOST_DEVICE int padded_rows() const { return geometry.row_tiles() * kTileRows; }
   [[nodiscard]] WELTER_HOST_DEVICE std::int64_t strips() const { return geometry.tiles() * kStrips; }
@@ -37,18 +37,18 @@ struct EncodeJob {
 template <class Code>
 class StripSource {
  public:
-  WELTER_HOST_DEVICE StripSource(const EncodeJob& encode_job, std::int64_t strip_index)
-      : job(encode_job),
+  WELTER_HOST_DEVICE StripSource(const EncodeArrays& encode_arrays, std::int64_t strip_index)
+      : arrays(encode_arrays),
         strip(static_cast<int>(strip_index % kStrips)),
-        row_tile(static_cast<int>(strip_index / kStrips % job.geometry.row_tiles())),
-        column_tile(static_cast<int>(strip_index / kStrips / job.geometry.row_tiles())),
-        steps(job.geometry.steps_in(column_tile)) {}
+        row_tile(static_cast<int>(strip_index / kStrips % arrays.geometry.row_tiles())),
+        column_tile(static_cast<int>(strip_index / kStrips / arrays.geometry.row_tiles())),
+        steps(arrays.geometry.steps_in(column_tile)) {}
 
   [[nodiscard]] WELTER_HOST_DEVICE int thread(int lane) const { return strip * kLanes + lane; }
 
   [[nodiscard]] WELTER_HOST_DEVICE ThreadPalettes palettes(int lane) const {
     if constexpr (Code::kRanked) {
-      return load<ThreadPalettes>(job.palettes, first_row(lane) / 2);
+      return load<ThreadPalettes>(arrays.palettes, first_row(lane) / 2);
     } else {
       return {};
     }
@@ -65,8 +65,8 @@ class StripSource {
       WELTER_UNROLL
       for (int weight = 0; weight < 4; ++weight) {
         const int column = first_column + column_of(lane, quad, weight);
-        const Word value = row < job.geometry.out_features && column < job.geometry.in_features
-                               ? job.weights[std::int64_t{row} * job.geometry.in_features + column]
+        const Word value = row < arrays.geometry.out_features && column < arrays.geometry.in_features
+                               ? arrays.weights[std::int64_t{row} * arrays.geometry.in_features + column]
                                : (padding[2 * row_of(quad)] & 0xff) << 8;
         weights.low[quad] |= (value & 0xff) << 8 * weight;
         weights.high[quad] |= value >> 8 << 8 * weight;
@@ -78,12 +78,12 @@ class StripSource {
   /// Writes a lane's step into both planes.
   template <int Count>
   WELTER_HOST_DEVICE void write_planes(int lane, int step, const QuadWords& low, const Words<Count>& code) const {
-    const std::int64_t first_step = job.geometry.step_index(row_tile, column_tile);
-    LowPlane::write(job.low + first_step * LowPlane::kStepBytes, step, thread(lane), low);
-    Code::CodePlane::write(job.codes + first_step * Code::CodePlane::kStepBytes, step, thread(lane), code);
+    const std::int64_t first_step = arrays.geometry.step_index(row_tile, column_tile);
+    LowPlane::write(arrays.low + first_step * LowPlane::kStepBytes, step, thread(lane), low);
+    Code::CodePlane::write(arrays.codes + first_step * Code::CodePlane::kStepBytes, step, thread(lane), code);
   }
 
-  const EncodeJob& job;
+  const EncodeArrays& arrays;
   const int strip;
   const int row_tile;
   const int column_tile;

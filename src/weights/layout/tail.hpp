@@ -58,14 +58,15 @@ struct Patch {
   [[nodiscard]] WELTER_HOST_DEVICE int weight() const { return bits >> 3 & 3; }
   [[nodiscard]] WELTER_HOST_DEVICE Word high_byte() const { return bits >> 8; }
 
-  /// The quad's high bytes with this one put right.
+  /// Returns the quad's high bytes with this patch applied.
   [[nodiscard]] WELTER_HOST_DEVICE Word applied_to(Word high) const {
     return pick_bytes(high, high_byte() * 0x01010101, 0x3210 | 4U << 4 * weight());
   }
 };
 
-/// Patches come in *rounds*, in each of which every lane applies at most one. So a warp pays for its unluckiest lane,
-/// not for the sum over its lanes. A strip stores a lane mask for each round, then the patches in the same order.
+/// Patches are applied in *rounds*, in each of which every lane applies at most one. So a warp needs as many rounds as
+/// its worst lane has patches, and not the sum over its lanes. A strip stores a lane mask for each round, and then the
+/// patches in the same order.
 class PatchReader {
  public:
   WELTER_HOST_DEVICE explicit PatchReader(StripEntry entry)

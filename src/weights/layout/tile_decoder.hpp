@@ -1,4 +1,4 @@
-// The one decoder of resident layouts. Every kernel runs it, and so does the CPU.
+// The decoder of resident layouts. Every kernel runs it, and so does the CPU.
 #pragma once
 
 #include "weights/layout/codes.hpp"
@@ -47,7 +47,8 @@ class TileDecoder {
     return reader_.read(tile_.tail, entry_, thread_ % kLanes, table_);
   }
 
-  /// Of both steps, behind one test. A verbatim strip is decoded too, to nonsense: that keeps the common path straight.
+  /// Decodes both steps, with one test for corrections. A verbatim strip is decoded too and the result discarded, which
+  /// keeps branches out of the common path.
   WELTER_HOST_DEVICE void decode_high_bytes() {
     const PerStep<RankedQuads> quads = read_quads();
     WELTER_UNROLL

@@ -1,6 +1,6 @@
 // Products of uncompressed matrices, by cuBLASLt.
 //
-// The library is opened on first use rather than linked: Welter then starts where it is missing, and shares the copy
+// The library is opened on first use rather than linked: Welter then starts where it is missing, and uses the copy
 // that PyTorch has already loaded instead of clashing with it.
 #pragma once
 
@@ -27,8 +27,8 @@ struct CublasAlgorithm {
   std::array<std::uint64_t, 8> opaque{};
 };
 
-/// cuBLASLt's suggestions, its favourite first. So that a benchmark meets the strongest baseline, they include those
-/// that round partial sums to BF16, which `cublas_multiply` never picks.
+/// Returns cuBLASLt's suggestions, its favourite first. They include algorithms that round partial sums to BF16, which
+/// `cublas_multiply` never picks, so that a benchmark compares against the strongest baseline.
 std::vector<CublasAlgorithm> cublas_algorithms(const DenseView& weights, const Product& product,
                                                std::size_t workspace_bytes, Device device);
 
@@ -36,7 +36,7 @@ std::vector<CublasAlgorithm> cublas_algorithms(const DenseView& weights, const P
 void cublas_multiply(const DenseView& weights, const Product& product, const CublasAlgorithm& algorithm,
                      std::span<std::byte> workspace, const Queue& queue);
 
-/// 130100 for 13.1.0.
+/// Returns 130100 for 13.1.0.
 std::size_t cublas_version();
 
 }  // namespace welter

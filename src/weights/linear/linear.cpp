@@ -5,7 +5,8 @@
 #include <algorithm>
 #include <tuple>
 
-#include "weights/cuda/backend.hpp"
+#include "weights/linear/product.hpp"
+#include "weights/matrix/decode.hpp"
 #include "welter/error.hpp"
 
 namespace welter {
@@ -14,7 +15,7 @@ namespace {
 constexpr std::uintptr_t kExactAlignment = 256;
 constexpr std::int32_t kSpareTileBytes = 128;
 
-/// One for each device, so that all layers without a scheduler share the rule's answers.
+/// Each GPU has one such scheduler, so that it remembers the answers for all layers that were given none.
 std::shared_ptr<const Scheduler> built_in_rule(Device device) {
   if (!device.is_cuda()) return std::make_shared<Scheduler>(device);
   gpu_properties(device);  // Throws if there is no such GPU.
@@ -68,8 +69,46 @@ void for_each_token(const Product& product, const Linear& linear, const Multiply
 
 }  // namespace
 
+/// How the products of one token count run.
+struct Linear::Resolved {
+  /// Everything that the answer depends on and that can change.
+  struct Key {
+    std::int64_t tokens;
+    bool has_table;  // The `ExactSchedules` apply to this product.
+    bool has_bias;
+    std::uint64_t plan_revision;
+    std::uint64_t table_revision;
+
+    bool operator==(const Key&) const = default;
+  };
+
+  Key key;
+  ScheduledProduct alone;
+  std::optional<Choice> ahead;
+};
+
+/// Holds the latest answer. No thread ever waits for it: one that finds it busy resolves the product for itself. That
+/// also keeps it safe in the child of a fork.
+struct Linear::LastResolved {
+  std::optional<Resolved> find(const Resolved::Key& key) {
+    if (is_busy.test_and_set(std::memory_order_acquire)) return std::nullopt;
+    const std::optional<Resolved> found = resolved && resolved->key == key ? resolved : std::nullopt;
+    is_busy.clear(std::memory_order_release);
+    return found;
+  }
+
+  void keep(const Resolved& latest) {
+    if (is_busy.test_and_set(std::memory_order_acquire)) return;
+    resolved = latest;
+    is_busy.clear(std::memory_order_release);
+  }
+
+  std::atomic_flag is_busy;
+  std::optional<Resolved> resolved;
+};
+
 Linear::Linear(const PackedView& matrix, Device device, LinearOptions options)
-    : view_(matrix), device_(device), options_(std::move(options)) {
+    : view_(matrix), device_(device), options_(std::move(options)), last_(std::make_shared<LastResolved>()) {
   if (!options_.scheduler) options_.scheduler = built_in_rule(device);
   if (options_.scheduler->device() != device) {
     throw Error(fmt::format("the plan is on device {} and the matrix on device {}",
@@ -78,7 +117,6 @@ Linear::Linear(const PackedView& matrix, Device device, LinearOptions options)
   if (options_.epilogue == Epilogue::swiglu && info().out_features % 2 != 0) {
     throw Error(fmt::format("SwiGLU needs gate and up rows in pairs, but the matrix has {} rows", info().out_features));
   }
-  if (options_.parts.empty()) options_.parts = {{.count = info().out_features}};
 }
 
 Linear::Linear(const std::shared_ptr<const PackedMatrix>& owned, Device device, LinearOptions options)
@@ -105,48 +143,44 @@ void Linear::require_device(const Queue& queue) const {
                           queue.device.cuda_index));
 }
 
-Schedule Linear::schedule(const Product& product) const {
+Linear::Resolved Linear::resolve(const Product& product) const {
   const bool has_table = options_.mode == Mode::exact && options_.exact && is_as_probed(product, *this);
-  const int parts = has_table ? options_.exact->find(product.tokens, product.bias != nullptr).value_or(0) : 0;
-  return options_.scheduler->route(info(), product.tokens, options_.mode, parts).alone;
+  // The revisions are read before the answers, so an answer is never taken for newer than it is.
+  const Resolved::Key key{product.tokens, has_table, has_table && product.bias != nullptr,
+                          options_.scheduler->revision_, has_table ? options_.exact->revision_.load() : 0};
+  if (const std::optional<Resolved> known = last_->find(key)) return *known;
+
+  const int parts = has_table ? options_.exact->find(key.tokens, key.has_bias).value_or(0) : 0;
+  const Scheduler::Route route = options_.scheduler->route(info(), key.tokens, options_.mode, parts);
+  const Resolved resolved{key, {info(), key.tokens, route.alone, device_}, route.ahead};
+  last_->keep(resolved);
+  return resolved;
 }
 
+Schedule Linear::schedule(const Product& product) const { return resolve(product).alone.schedule(); }
+
 std::optional<Choice> Linear::ahead(std::int64_t tokens) const {
-  return options_.scheduler->route(info(), tokens, options_.mode).ahead;
+  return options_.mode == Mode::fast ? resolve({.tokens = tokens}).ahead : std::nullopt;
 }
 
 std::size_t Linear::workspace_bytes(const Product& product) const {
   const Product complete = completed(product);
-  return welter::workspace_bytes(info(), complete, schedule(complete), device_);
+  return resolve(complete).alone.workspace_bytes(complete);
 }
 
 std::size_t Linear::workspace_bytes_ahead(const Product& product) const {
   const Product complete = completed(product);
   const std::optional<Choice> choice = ahead(complete.tokens);
   if (!choice) return 0;
-  return welter::workspace_bytes(info(), complete, choice->schedule, device_) -
-         scratch_bytes(info(), choice->schedule.pipeline);
+  return ScheduledProduct(info(), complete.tokens, choice->schedule, device_).prepared_workspace_bytes(complete);
 }
 
 void Linear::multiply(const Product& product, std::span<std::byte> workspace, const Queue& queue) const {
   require_device(queue);
   const Product complete = completed(product);
-  const Schedule chosen = schedule(complete);
-  const auto run = [&](const Product& part) { welter::multiply(view_, part, chosen, workspace, queue); };
+  const auto run = [&](const Product& part) { resolve(part).alone.multiply(view_.data, part, workspace, queue); };
   if (options_.mode == Mode::batch_invariant && !device_.is_cuda()) return for_each_token(complete, *this, run);
   run(complete);
-}
-
-void Linear::apply_swiglu(const Bf16* ungated, Bf16* y, std::int64_t tokens, const Queue& queue) const {
-  require_device(queue);
-  if (options_.epilogue != Epilogue::swiglu || !device_.is_cuda()) {
-    throw Error("only a GPU's matrix with the SwiGLU epilogue applies it apart from the product");
-  }
-  check_extent({.tokens = tokens}, info().out_features, out_features());
-  if constexpr (cuda::kBuilt) {
-    if (tokens > 0)
-      cuda::apply_swiglu({ungated, info().out_features, y, out_features(), tokens, out_features()}, queue);
-  }
 }
 
 void Linear::multiply_routed(const Routing& routing, const Product& product, const Queue& queue) const {

@@ -1,4 +1,4 @@
-#include "weights/norm.hpp"
+#include "weights/linear/norm.hpp"
 
 #include <fmt/core.h>
 
@@ -6,18 +6,17 @@
 #include <initializer_list>
 
 #include "base/bf16.hpp"
-#include "weights/matrix/backend.hpp"
+#include "base/gpu.hpp"
 #include "welter/error.hpp"
 
 #ifdef WELTER_HAS_CUDA
 #include "base/cuda/launch.hpp"
-#include "weights/cuda/norm.hpp"
 #endif
 
 namespace welter {
 
 void add_rms_norm(const ResidualNorm& norm, const Queue& queue) {
-  backend_for(queue.device);  // Throws unless Welter runs there.
+  require_supported(queue.device);
   const auto& [x, residual, weight, y, sum, tokens, width, epsilon] = norm;
   if (tokens < 0 || tokens > 1 << 30 || width < 1 || width > kMostNormWidth || width % 8 != 0) {
     throw Error(fmt::format("cannot norm {} tokens of {} values: the width must be a multiple of 8, up to {}", tokens,

@@ -1,5 +1,4 @@
-// Checks a product, and runs the steps of its pipeline.
-#include "welter/product.hpp"
+#include "weights/linear/product.hpp"
 
 #include <fmt/core.h>
 
@@ -10,22 +9,25 @@
 #include "weights/cuda/backend.hpp"
 #include "weights/linear/cublas.hpp"
 #include "weights/matrix/backend.hpp"
-#include "weights/schedule/fused_plan.hpp"
-#include "weights/schedule/schedule_rule.hpp"
+#include "weights/matrix/decode.hpp"
 
 namespace welter {
 namespace {
 
 constexpr std::int64_t kMaxTokens = 1 << 30;
-constexpr std::int64_t kMostRoutedValues = std::int64_t{1} << 34;  // The kernel counts x in 32 bits of vectors.
-constexpr std::size_t kWorkspaceAlignment = 256;
+// The kernel addresses x with a 32-bit index of 16-byte vectors.
+constexpr std::int64_t kMostRoutedValues = std::int64_t{1} << 34;
 constexpr std::int64_t kVectorValues = 16 / sizeof(Bf16);
 
-/// The product with its strides filled in. `rows` is the height of one group.
-Product checked(const MatrixInfo& matrix, std::int64_t rows, Product product, std::int64_t source_tokens = 0) {
-  if (product.tokens < 0 || product.tokens > kMaxTokens) {
-    throw Error(fmt::format("a product takes from 0 to {} tokens, not {}", kMaxTokens, product.tokens));
+void check_tokens(std::int64_t tokens) {
+  if (tokens < 0 || tokens > kMaxTokens) {
+    throw Error(fmt::format("a product takes from 0 to {} tokens, not {}", kMaxTokens, tokens));
   }
+}
+
+/// Returns the product with its strides filled in. `rows` is the height of one group.
+Product checked(const MatrixInfo& matrix, std::int64_t rows, Product product, std::int64_t source_tokens = 0) {
+  check_tokens(product.tokens);
   if (product.epilogue == Epilogue::swiglu && rows % 2 != 0) {
     throw Error(fmt::format("SwiGLU needs gate and up rows in pairs, but the matrix has {} rows", rows));
   }
@@ -37,21 +39,6 @@ Product checked(const MatrixInfo& matrix, std::int64_t rows, Product product, st
                             product.x_stride, product.y_stride, matrix.in_features, width));
   }
   return product;
-}
-
-void check_pipeline(Layout layout, Pipeline pipeline) {
-  if (!pipeline_applies(layout, pipeline)) {
-    throw Error(fmt::format("the {} pipeline does not apply to the {} layout", pipeline_name(pipeline, layout),
-                            layout_name(layout)));
-  }
-}
-
-void check_schedule(const MatrixInfo& matrix, const Schedule& schedule, Device device) {
-  check_pipeline(matrix.layout, schedule.pipeline);
-  if (schedule.pipeline == Pipeline::full_decode) return;
-  if (const auto objection = objection_to(matrix, schedule, scheduled_gpu(device))) {
-    throw Error(fmt::format("cannot run \"{}\": {}", describe(schedule, matrix.layout), *objection));
-  }
 }
 
 void check_memory(std::span<const std::byte> memory, std::size_t needed, std::string_view name) {
@@ -66,29 +53,8 @@ bool is_vector_aligned(const Product& product) {
          (product.tokens == 1 || product.x_stride % kVectorValues == 0);
 }
 
-/// The workspace after the scratch: a buffer for staging values, then one for the kernel's own use.
-struct WorkspacePlan {
-  std::size_t staging_bytes = 0;
-  std::size_t kernel_bytes = 0;
-
-  /// cuBLAS stages its output for SwiGLU. A fused kernel stages input that its vector loads could not read.
-  WorkspacePlan(const MatrixInfo& matrix, const Product& product, const Schedule& schedule) {
-    std::int64_t staged_width = 0;
-    if (schedule.pipeline == Pipeline::full_decode) {
-      if (product.epilogue == Epilogue::swiglu) staged_width = matrix.out_features;
-      kernel_bytes = kCublasWorkspaceBytes;
-    } else {
-      if (!is_vector_aligned(product)) staged_width = round_up(matrix.in_features, kVectorValues);
-      kernel_bytes = plan_fused(matrix, product.tokens, 0, schedule).workspace_bytes();
-    }
-    staging_bytes = round_up(product.tokens * staged_width * sizeof(Bf16), kWorkspaceAlignment);
-  }
-
-  [[nodiscard]] std::size_t total_bytes() const { return staging_bytes + kernel_bytes; }
-};
-
-/// A value that no workspace holds, but for a chance of 2⁻⁶³. It is never 0.
-[[maybe_unused]] std::uint64_t new_nonce() {
+/// Returns a value that is never 0, and that the workspace already holds only with a chance of 2⁻⁶³.
+std::uint64_t new_nonce() {
   thread_local std::mt19937_64 random(std::random_device{}());
   return random() | 1;
 }
@@ -104,33 +70,35 @@ void run_cublas(const DenseView& weights, const Product& product, Bf16* staging,
   }
 }
 
-/// `groups` lacks its rows.
-void run_fused(const MatrixInfo& info, const layout::Sections& matrix, const Product& product, cuda::Groups groups,
-               const Schedule& schedule, Bf16* staging, std::span<std::byte> workspace, const Queue& queue) {
-  if constexpr (cuda::kBuilt) {
-    const FusedPlan plan = plan_fused(info, product.tokens, groups.token_ends != nullptr ? groups.count : 0, schedule);
-    groups.rows = matrix.geometry.out_features / groups.count;
-    cuda::FusedArguments arguments{.matrix = matrix,
-                                   .x = product.x,
-                                   .x_stride = round_up(product.x_stride, kVectorValues),
-                                   .tokens = static_cast<int>(product.tokens),
-                                   .output = {product.y, product.y_stride, product.bias, product.epilogue},
-                                   .groups = groups,
-                                   .partition = plan.partition,
-                                   .shared = plan.shared,
-                                   .partials = reinterpret_cast<float*>(workspace.data())};
-    if (plan.flag_bytes > 0) {
-      arguments.flags = reinterpret_cast<std::uint64_t*>(workspace.data() + plan.partial_bytes);
-      arguments.nonce = new_nonce();
-    }
-    if (staging != nullptr && !is_vector_aligned(product)) {
-      arguments.x = staging;
-      arguments.x_stride = round_up(info.in_features, kVectorValues);
-      cuda::copy_rows({product.x, product.x_stride, staging, arguments.x_stride, product.tokens, info.in_features},
-                      queue);
-    }
-    cuda::launch_fused(arguments, schedule, queue);
+/// `product` has its strides filled in, and every token of its x starts on a 16-byte boundary.
+void run_fused(const layout::Sections& matrix, const Product& product, const cuda::Groups& groups,
+               const Schedule& schedule, const LaunchConfig& config, std::span<std::byte> workspace,
+               const Queue& queue) {
+  cuda::GemmArguments arguments{.matrix = matrix,
+                                .x = product.x,
+                                .x_stride = round_up(product.x_stride, kVectorValues),
+                                .tokens = static_cast<int>(product.tokens),
+                                .output = {product.y, product.y_stride, product.bias, product.epilogue},
+                                .groups = groups,
+                                .partition = config.partition,
+                                .shared = config.shared,
+                                .partials = reinterpret_cast<float*>(workspace.data())};
+  if (config.flag_bytes > 0) {
+    arguments.flags = reinterpret_cast<std::uint64_t*>(workspace.data() + config.partial_bytes);
+    arguments.nonce = new_nonce();
   }
+  generation_of(schedule.kernel).launch(arguments, schedule, queue);
+}
+
+/// Copies x to `staging`, with every token on a 16-byte boundary, and returns the product that reads it from there.
+Product with_aligned_input(const Product& product, std::int64_t in_features, Bf16* staging, const Queue& queue) {
+  Product aligned = product;
+  aligned.x = staging;
+  aligned.x_stride = round_up(in_features, kVectorValues);
+  if constexpr (cuda::kBuilt) {
+    cuda::copy_rows({product.x, product.x_stride, staging, aligned.x_stride, product.tokens, in_features}, queue);
+  }
+  return aligned;
 }
 
 void run_routed_on_cpu(const layout::Sections& experts, const Routing& routing, const Product& product,
@@ -168,20 +136,89 @@ void run_routed_on_cpu(const layout::Sections& experts, const Routing& routing, 
 
 }  // namespace
 
-std::size_t scratch_bytes(const MatrixInfo& matrix, Pipeline pipeline) {
-  check_pipeline(matrix.layout, pipeline);
-  if (pipeline == Pipeline::direct) return 0;
-  if (pipeline == Pipeline::full_decode) {
-    return round_up(matrix.out_features * matrix.in_features * sizeof(Bf16), kWorkspaceAlignment);
+ScheduledProduct::ScheduledProduct(const MatrixInfo& matrix, std::int64_t tokens, const Schedule& schedule,
+                                   Device device)
+    : matrix_(matrix), schedule_(schedule), runs_on_gpu_(device.is_cuda() && tokens != 0) {
+  check_tokens(tokens);
+  if (!runs_on_gpu_) return;
+  scratch_bytes_ = scratch_bytes(matrix, schedule.pipeline);
+  if (schedule.pipeline == Pipeline::full_decode) {
+    kernel_bytes_ = kCublasWorkspaceBytes;
+    return;
   }
-  return layout::geometry_of(matrix).all_steps() * layout::code_step_bytes(multiplied_layout(matrix.layout, pipeline));
+  if (const Objection objection = objection_to(matrix, schedule, scheduled_gpu(device))) {
+    throw Error(fmt::format("cannot run \"{}\": {}", describe(schedule, matrix.layout), *objection));
+  }
+  config_ = configure_launch(matrix, tokens, 0, schedule);
+  kernel_bytes_ = config_.workspace_bytes();
+}
+
+// A workspace holds the scratch, then a staging buffer, and then what the kernel itself needs. cuBLAS stages its output
+// for SwiGLU. A fused kernel stages an input that its vector loads could not read.
+std::size_t ScheduledProduct::staging_bytes(const Product& complete) const {
+  std::int64_t width = 0;
+  if (schedule_.pipeline == Pipeline::full_decode) {
+    if (complete.epilogue == Epilogue::swiglu) width = matrix_.out_features;
+  } else if (!is_vector_aligned(complete)) {
+    width = round_up(matrix_.in_features, kVectorValues);
+  }
+  return round_up(complete.tokens * width * sizeof(Bf16), kWorkspaceAlignment);
+}
+
+std::size_t ScheduledProduct::workspace_bytes(const Product& product) const {
+  return scratch_bytes_ + prepared_workspace_bytes(product);
+}
+
+std::size_t ScheduledProduct::prepared_workspace_bytes(const Product& product) const {
+  return runs_on_gpu_ ? staging_bytes(checked(matrix_, matrix_.out_features, product)) + kernel_bytes_ : 0;
+}
+
+void ScheduledProduct::multiply(const std::byte* packed, const Product& product, std::span<std::byte> workspace,
+                                const Queue& queue) const {
+  if (scratch_bytes_ > 0) {
+    check_memory(workspace, workspace_bytes(product), "workspace");
+    prepare({matrix_, packed}, schedule_.pipeline, workspace, queue);
+  }
+  multiply_prepared(packed, workspace.first(scratch_bytes_), product, workspace.subspan(scratch_bytes_), queue);
+}
+
+void ScheduledProduct::multiply_prepared(const std::byte* packed, std::span<const std::byte> scratch,
+                                         const Product& product, std::span<std::byte> workspace,
+                                         const Queue& queue) const {
+  Product complete = checked(matrix_, matrix_.out_features, product);
+  if (complete.tokens == 0) return;
+  layout::Sections sections = layout::sections_of({matrix_, packed});
+  const int rows = sections.geometry.out_features;
+  if (!runs_on_gpu_) return cpu::multiply(sections, 0, rows, complete, queue);
+
+  const std::size_t staged_bytes = staging_bytes(complete);
+  check_memory(scratch, scratch_bytes_, "scratch");
+  check_memory(workspace, staged_bytes + kernel_bytes_, "workspace");
+  auto* staging = reinterpret_cast<Bf16*>(workspace.data());
+  workspace = workspace.subspan(staged_bytes, kernel_bytes_);
+  if (schedule_.pipeline == Pipeline::full_decode) {
+    const DenseView weights{reinterpret_cast<const Bf16*>(scratch.data()), rows, matrix_.in_features};
+    return run_cublas(weights, complete, staging, workspace, queue);
+  }
+
+  Schedule launch = schedule_;
+  if (schedule_.pipeline != Pipeline::direct) {
+    sections.layout = multiplied_layout(matrix_.layout, schedule_.pipeline);
+    sections.codes = scratch.data();
+    launch.pdl = false;  // The previous kernel may be the one that writes the scratch.
+  }
+  if (staged_bytes > 0) complete = with_aligned_input(complete, matrix_.in_features, staging, queue);
+  run_fused(sections, complete, {.rows = rows}, launch, config_, workspace, queue);
 }
 
 std::size_t workspace_bytes(const MatrixInfo& matrix, const Product& product, const Schedule& schedule, Device device) {
-  if (!device.is_cuda() || product.tokens == 0) return 0;
-  check_schedule(matrix, schedule, device);
-  return scratch_bytes(matrix, schedule.pipeline) +
-         WorkspacePlan(matrix, checked(matrix, matrix.out_features, product), schedule).total_bytes();
+  return ScheduledProduct(matrix, product.tokens, schedule, device).workspace_bytes(product);
+}
+
+void multiply(const PackedView& matrix, const Product& product, const Schedule& schedule,
+              std::span<std::byte> workspace, const Queue& queue) {
+  ScheduledProduct(matrix.info, product.tokens, schedule, queue.device)
+      .multiply(matrix.data, product, workspace, queue);
 }
 
 void prepare(const PackedView& matrix, Pipeline pipeline, std::span<std::byte> scratch, const Queue& queue,
@@ -196,57 +233,13 @@ void prepare(const PackedView& matrix, Pipeline pipeline, std::span<std::byte> s
   }
 }
 
-void multiply_prepared(const PackedView& matrix, std::span<const std::byte> scratch, const Product& product,
-                       const Schedule& schedule, std::span<std::byte> workspace, const Queue& queue) {
-  const MatrixInfo& info = matrix.info;
-  const Product complete = checked(info, info.out_features, product);
-  if (complete.tokens == 0) return;
-  layout::Sections sections = layout::sections_of(matrix);
-  if (!queue.device.is_cuda()) return cpu::multiply(sections, 0, sections.geometry.out_features, complete, queue);
-
-  check_schedule(info, schedule, queue.device);
-  const WorkspacePlan plan(info, complete, schedule);
-  check_memory(scratch, scratch_bytes(info, schedule.pipeline), "scratch");
-  check_memory(workspace, plan.total_bytes(), "workspace");
-  auto* staging = reinterpret_cast<Bf16*>(workspace.data());
-  workspace = workspace.subspan(plan.staging_bytes, plan.kernel_bytes);
-  if (schedule.pipeline == Pipeline::full_decode) {
-    const DenseView weights{reinterpret_cast<const Bf16*>(scratch.data()), info.out_features, info.in_features};
-    return run_cublas(weights, complete, staging, workspace, queue);
-  }
-
-  Schedule launch = schedule;
-  if (schedule.pipeline != Pipeline::direct) {
-    sections.layout = multiplied_layout(info.layout, schedule.pipeline);
-    sections.codes = scratch.data();
-    launch.pdl = false;  // The previous kernel may be the one that writes the scratch.
-  }
-  run_fused(info, sections, complete, {}, launch, staging, workspace, queue);
-}
-
-void multiply(const PackedView& matrix, const Product& product, const Schedule& schedule,
-              std::span<std::byte> workspace, const Queue& queue) {
-  std::span<std::byte> scratch;
-  if (queue.device.is_cuda() && product.tokens != 0 && schedule.pipeline != Pipeline::direct) {
-    check_memory(workspace, workspace_bytes(matrix.info, product, schedule, queue.device), "workspace");
-    scratch = workspace.first(scratch_bytes(matrix.info, schedule.pipeline));
-    prepare(matrix, schedule.pipeline, scratch, queue);
-  }
-  multiply_prepared(matrix, scratch, product, schedule, workspace.subspan(scratch.size()), queue);
-}
-
-void multiply_grouped(const PackedView& experts, std::span<const std::int32_t> token_ends, const Product& product,
-                      const Queue& queue) {
-  multiply_routed(experts, {token_ends}, product, queue);
-}
-
 void multiply_routed(const PackedView& experts, const Routing& routing, const Product& product, const Queue& queue) {
   const MatrixInfo& info = experts.info;
   const std::int64_t count = std::ssize(routing.token_ends);
   if (count == 0 || info.out_features % count != 0) {
     throw Error(fmt::format("{} rows do not divide among {} experts", info.out_features, count));
   }
-  // One token of y may still come from any of x's.
+  // Even a product of one token needs the stride of x, since it may gather any token of x.
   const std::int64_t source_tokens = routing.sources != nullptr ? routing.source_tokens : product.tokens;
   const Product complete = checked(info, info.out_features / count, product, source_tokens);
   if (complete.tokens == 0) return;
@@ -264,9 +257,12 @@ void multiply_routed(const PackedView& experts, const Routing& routing, const Pr
                             .sources = routing.sources,
                             .source_tokens = static_cast<int>(source_tokens),
                             .count = static_cast<int>(count),
+                            .rows = static_cast<int>(info.out_features / count),
                             .is_settled = routing.is_settled};
-  const Schedule schedule = grouped_schedule(info, complete.tokens, groups.count, scheduled_gpu(queue.device));
-  run_fused(info, sections, complete, groups, schedule, nullptr, {}, queue);
+  const GpuProperties& gpu = scheduled_gpu(queue.device);
+  const Schedule schedule = generation_of(gpu).grouped_schedule(info, complete.tokens, groups.count, gpu);
+  const LaunchConfig config = configure_launch(info, complete.tokens, groups.count, schedule);
+  run_fused(sections, complete, groups, schedule, config, {}, queue);
 }
 
 }  // namespace welter

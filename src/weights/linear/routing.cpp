@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "base/bf16.hpp"
-#include "weights/matrix/backend.hpp"
+#include "base/gpu.hpp"
 #include "welter/error.hpp"
 
 #ifdef WELTER_HAS_CUDA
@@ -22,7 +22,7 @@ constexpr std::int64_t kMostRows = 1 << 30;
 
 /// The number of rows, which is 0 if there is nothing to do.
 std::int64_t checked_rows(const Routes& routes, const Queue& queue) {
-  backend_for(queue.device);  // Throws unless Welter runs there.
+  require_supported(queue.device);
   const auto& [places, tokens, top_k, width] = routes;
   if (tokens < 0 || top_k < 1 || top_k > kMostRows / std::max<std::int64_t>(tokens, 1) || width < 1 ||
       width > kMaxFeatures) {
@@ -50,7 +50,7 @@ void launch_over_pieces(Kernel kernel, bool wide, const Queue& queue, const Rout
 }  // namespace
 
 void sort_choices(std::span<const std::int32_t> choices, int top_k, const RowOrder& order, const Queue& queue) {
-  backend_for(queue.device);
+  require_supported(queue.device);
   const auto& [token_ends, places, sources] = order;
   const std::size_t experts = token_ends.size();
   if (experts == 0 || experts > kMaxFeatures || choices.size() > kMostRows || top_k < 1) {

@@ -3,14 +3,14 @@
 #include <mutex>
 #include <tuple>
 
-#include "weights/schedule/fused_plan.hpp"
-#include "weights/schedule/schedule_rule.hpp"
+#include "weights/schedule/rule.hpp"
+#include "weights/schedule/schedule.hpp"
 #include "welter/linear.hpp"
 
 namespace welter {
 namespace {
 
-/// Enough for every count up to 8,192 on fifty kinds of matrix, in about 10 MB.
+/// This is enough for every token count up to 8,192 on fifty kinds of matrix, and takes about 10 MB.
 constexpr std::size_t kMostRemembered = 1 << 16;
 
 auto key_of(const MatrixInfo& matrix, std::int64_t tokens, Mode mode, int parts) {
@@ -18,11 +18,15 @@ auto key_of(const MatrixInfo& matrix, std::int64_t tokens, Mode mode, int parts)
                     matrix.table_bytes, matrix.patches, matrix.verbatim_tiles, matrix.layout, mode, parts);
 }
 
-/// A plan's entry was tuned at one count, and stands for others too. Wide tiles shrink to hold just those.
-Schedule narrowed(Schedule schedule, Layout layout, std::int64_t tokens) {
+/// A plan's entry was tuned at one token count, and serves others too. A wide tile shrinks to the narrowest that holds
+/// these tokens in as many tiles.
+Schedule narrowed(Schedule schedule, Layout resident, std::int64_t tokens) {
   if (schedule.pipeline == Pipeline::full_decode || !cuda::is_wide(schedule.tile_tokens)) return schedule;
-  const std::int64_t each = ceil_div(tokens, ceil_div<std::int64_t>(tokens, schedule.tile_tokens));
-  const int width = cuda::wgmma_widths(multiplied_layout(layout, schedule.pipeline)).fitting(each);
+  const Generation& generation = generation_of(schedule.kernel);
+  const Layout layout = multiplied_layout(resident, schedule.pipeline);
+  const auto each = static_cast<int>(ceil_div(tokens, ceil_div<std::int64_t>(tokens, schedule.tile_tokens)));
+  int width = round_up(each, cuda::kMinTileTokens);
+  while (width < schedule.tile_tokens && !generation.has_tile_width(layout, width)) width += cuda::kMinTileTokens;
   if (cuda::is_wide(width)) schedule.tile_tokens = width;
   return schedule;
 }
@@ -66,10 +70,11 @@ Plan Scheduler::plan() const {
 void Scheduler::follow(Plan plan) {
   const std::scoped_lock lock(state_->mutex);
   state_->plan = std::move(plan);
+  ++revision_;
 }
 
 Scheduler::Route Scheduler::route(const MatrixInfo& matrix, std::int64_t tokens, Mode mode, int parts) const {
-  // The CPU has nothing to remember, and a forked process must not meet a lock that another thread held.
+  // The CPU has nothing to remember, and a forked process must not wait for a lock that another thread held.
   if (!state_->device.is_cuda()) return {by_rule(matrix, tokens, mode, parts, state_->device), {}};
   const std::scoped_lock lock(state_->mutex);
   const bool follows_plan = mode == Mode::fast && tokens > 0 && !state_->plan.choices.empty();
@@ -93,6 +98,7 @@ ExactSchedules::~ExactSchedules() = default;
 void ExactSchedules::set(std::int64_t tokens, bool has_bias, int parts) {
   const std::scoped_lock lock(state_->mutex);
   state_->parts[{tokens, has_bias}] = parts;
+  ++revision_;
 }
 
 std::optional<int> ExactSchedules::find(std::int64_t tokens, bool has_bias) const {

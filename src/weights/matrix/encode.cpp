@@ -1,4 +1,4 @@
-// Drives the encoder's passes, on whichever device holds the weights.
+// Runs the steps of encoding, on whichever device holds the weights.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -42,9 +42,9 @@ class Encoding {
              .max_tile_bytes = tile_plane_bytes(layout),
              .out_features = weights.out_features,
              .in_features = weights.in_features};
-    job_.layout = layout;
-    job_.geometry = geometry_of(info_);
-    job_.weights = weights.data;
+    arrays_.layout = layout;
+    arrays_.geometry = geometry_of(info_);
+    arrays_.weights = weights.data;
     with_code(layout, [&]<class Code>(Code) {
       if constexpr (Code::kRanked) measure_tails(Code::kHasTable, kDirectoryBytes + Code::kTailHeaderBytes);
       if constexpr (HasTileHeaders<Code>) measure_tile_headers<Code>();
@@ -57,21 +57,21 @@ class Encoding {
   PackedView write(const Allocator& allocate) {
     std::byte* data = allocate(info_.packed_bytes);
     const SectionOffsets offsets = section_offsets(info_);
-    job_.low = data;
-    job_.codes = data + offsets.codes;
-    job_.tails = data + offsets.tails;
+    arrays_.low = data;
+    arrays_.codes = data + offsets.codes;
+    arrays_.tails = data + offsets.tails;
     if (offsets.tail_offsets < info_.packed_bytes)
       backend_.zero({data + offsets.tail_offsets, data + info_.packed_bytes}, queue_);
     if (!tile_headers_.empty()) {
-      job_.tile_headers = data + offsets.tile_headers;
-      upload(tile_headers_, job_.tile_headers, queue_);
+      arrays_.tile_headers = data + offsets.tile_headers;
+      upload(tile_headers_, arrays_.tile_headers, queue_);
     } else if (tail_bytes_ > 0) {
-      copy_bytes({job_.palettes, palette_bytes()}, data + offsets.palettes, queue_);
+      copy_bytes({arrays_.palettes, palette_bytes()}, data + offsets.palettes, queue_);
       upload(decode_table_, data + offsets.table, queue_);
       upload(tail_offsets_, data + offsets.tail_offsets, queue_);
-      job_.tail_offsets = reinterpret_cast<const Word*>(data + offsets.tail_offsets);
+      arrays_.tail_offsets = reinterpret_cast<const Word*>(data + offsets.tail_offsets);
     }
-    backend_.write_strips(job_, queue_);
+    backend_.write_strips(arrays_, queue_);
     synchronize(queue_);
     return {info_, data};
   }
@@ -80,25 +80,25 @@ class Encoding {
   static constexpr std::size_t kCountBytes = kSymbols * sizeof(std::uint64_t);
   static constexpr std::size_t kCodebookBytes = kSymbols * sizeof(Codeword);
 
-  [[nodiscard]] std::size_t palette_bytes() const { return job_.padded_rows() * sizeof(RowPalette); }
+  [[nodiscard]] std::size_t palette_bytes() const { return arrays_.padded_rows() * sizeof(RowPalette); }
 
   void measure_tails(bool has_table, int header_bytes) {
     scratch_ =
-        Buffer::scratch(kCountBytes + kCodebookBytes + palette_bytes() + job_.strips() * sizeof(StripSize), queue_);
-    job_.palettes = scratch_.data() + kCountBytes + kCodebookBytes;
-    job_.strip_sizes = reinterpret_cast<StripSize*>(job_.palettes + palette_bytes());
-    backend_.choose_palettes(job_, queue_);
+        Buffer::scratch(kCountBytes + kCodebookBytes + palette_bytes() + arrays_.strips() * sizeof(StripSize), queue_);
+    arrays_.palettes = scratch_.data() + kCountBytes + kCodebookBytes;
+    arrays_.strip_sizes = reinterpret_cast<StripSize*>(arrays_.palettes + palette_bytes());
+    backend_.choose_palettes(arrays_, queue_);
     if (has_table) choose_code();
-    backend_.measure_strips(job_, queue_);
-    place_tails(download(job_.strip_sizes, job_.strips(), queue_), header_bytes);
+    backend_.measure_strips(arrays_, queue_);
+    place_tails(download(arrays_.strip_sizes, arrays_.strips(), queue_), header_bytes);
   }
 
   void choose_code() {
     backend_.zero(scratch_.span().first(kCountBytes), queue_);
-    backend_.count_symbols(job_, scratch_.as<std::uint64_t>(), queue_);
+    backend_.count_symbols(arrays_, scratch_.as<std::uint64_t>(), queue_);
     Codebook codebook = build_codebook(download(scratch_.as<std::uint64_t>(), kSymbols, queue_));
     upload(codebook.codewords, scratch_.data() + kCountBytes, queue_);
-    job_.codebook = reinterpret_cast<const Codeword*>(scratch_.data() + kCountBytes);
+    arrays_.codebook = reinterpret_cast<const Codeword*>(scratch_.data() + kCountBytes);
     decode_table_ = std::move(codebook.decode_table);
     info_.table_bytes = std::ssize(decode_table_) * std::int64_t{sizeof(Word)};
   }
@@ -128,11 +128,11 @@ class Encoding {
   template <HasTileHeaders Code>
   void measure_tile_headers() {
     using TileHeader = typename Code::TileHeader;
-    scratch_ = Buffer::scratch(TileHeader::section_bytes(job_.geometry), queue_);
-    job_.tile_headers = scratch_.data();
-    backend_.measure_strips(job_, queue_);
+    scratch_ = Buffer::scratch(TileHeader::section_bytes(arrays_.geometry), queue_);
+    arrays_.tile_headers = scratch_.data();
+    backend_.measure_strips(arrays_, queue_);
     auto headers = download(scratch_.as<TileHeader>(), scratch_.size() / sizeof(TileHeader), queue_);
-    set_tail_bytes(Code::place_tails(headers, job_.geometry, info_));
+    set_tail_bytes(Code::place_tails(headers, arrays_.geometry, info_));
     const auto bytes = std::as_bytes(std::span(headers));
     tile_headers_.assign(bytes.begin(), bytes.end());
   }
@@ -147,7 +147,7 @@ class Encoding {
   const Backend& backend_;
   Queue queue_;
   MatrixInfo info_;
-  EncodeJob job_;
+  EncodeArrays arrays_;
   Buffer scratch_;
   std::vector<Word> decode_table_;
   std::vector<Word> tail_offsets_;

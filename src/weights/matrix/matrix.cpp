@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "weights/matrix/backend.hpp"
+#include "weights/matrix/decode.hpp"
 
 namespace welter {
 
@@ -36,12 +37,6 @@ PackedMatrix::PackedMatrix(const DenseView& weights, Layout layout, LayoutPolicy
     return memory_.data();
   };
   info_ = encode(weights, layout, policy, allocate, queue).info;
-}
-
-PackedMatrix::PackedMatrix(const PackedView& source, const Queue& queue)
-    : memory_(source.info.packed_bytes, queue.device), info_(source.info) {
-  copy_bytes({source.data, memory_.size()}, memory_.data(), queue);
-  synchronize(queue);
 }
 
 }  // namespace welter

@@ -1,28 +1,12 @@
-// Schedules as users see them: their names, and the choice among them on a device.
+#include "weights/schedule/schedule.hpp"
+
 #include <fmt/core.h>
 
-#include <map>
-#include <mutex>
-
-#include "weights/cuda/backend.hpp"
-#include "weights/matrix/backend.hpp"
-#include "weights/schedule/schedule_rule.hpp"
-#include "welter/product.hpp"
+#include "weights/schedule/generation.hpp"
+#include "weights/schedule/rule.hpp"
+#include "welter/error.hpp"
 
 namespace welter {
-
-const GpuProperties& scheduled_gpu(Device device) {
-  static std::mutex mutex;
-  static std::map<int, GpuProperties> known;
-  const std::scoped_lock lock(mutex);
-  if (const auto found = known.find(device.cuda_index); found != known.end()) return found->second;
-  backend_for(device);
-  GpuProperties gpu = gpu_properties(device);
-  if constexpr (cuda::kBuilt) {
-    if (gpu.compute_capability == 90) gpu.largest_cluster = cuda::largest_cluster(device);
-  }
-  return known[device.cuda_index] = gpu;
-}
 
 std::string pipeline_name(Pipeline pipeline, Layout layout) {
   switch (pipeline) {
@@ -67,11 +51,34 @@ std::string describe(const Schedule& schedule, Layout layout) {
   text += fmt::format(" {} {}x{} split {} stages {}", kernel_name(schedule.kernel), schedule.tile_rows,
                       schedule.tile_tokens, schedule.split == kStreamK ? "even" : std::to_string(schedule.split),
                       schedule.stages);
-  if (schedule.kernel == Kernel::wgmma) text += fmt::format("+{}", schedule.activation_stages);
+  if (generation_of(schedule.kernel).traits.has_activation_ring) text += fmt::format("+{}", schedule.activation_stages);
   if (schedule.multicast) text += " multicast";
   if (schedule.blocks != 0) text += fmt::format(" blocks {}", schedule.blocks);
   if (schedule.pdl) text += " pdl";
   return text;
+}
+
+Layout multiplied_layout(Layout resident, Pipeline pipeline) {
+  if (pipeline == Pipeline::direct) return resident;
+  return pipeline == Pipeline::palette_transcode ? Layout::palette : Layout::dense;
+}
+
+bool pipeline_applies(Layout resident, Pipeline pipeline) {
+  if (pipeline == Pipeline::direct || pipeline == Pipeline::full_decode) return true;
+  return resident == Layout::huffman &&
+         (pipeline == Pipeline::exponent_decode || pipeline == Pipeline::palette_transcode);
+}
+
+std::size_t scratch_bytes(const MatrixInfo& matrix, Pipeline pipeline) {
+  if (!pipeline_applies(matrix.layout, pipeline)) {
+    throw Error(fmt::format("the {} pipeline does not apply to the {} layout", pipeline_name(pipeline, matrix.layout),
+                            layout_name(matrix.layout)));
+  }
+  if (pipeline == Pipeline::direct) return 0;
+  if (pipeline == Pipeline::full_decode) {
+    return round_up(matrix.out_features * matrix.in_features * sizeof(Bf16), kWorkspaceAlignment);
+  }
+  return layout::geometry_of(matrix).all_steps() * layout::code_step_bytes(multiplied_layout(matrix.layout, pipeline));
 }
 
 Schedule default_schedule(const MatrixInfo& matrix, std::int64_t tokens, Device device) {

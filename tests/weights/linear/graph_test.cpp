@@ -1,6 +1,6 @@
 #include "base/cuda/runtime.hpp"
 #include "support/matrices.hpp"
-#include "welter/product.hpp"
+#include "weights/linear/product.hpp"
 
 namespace welter::testing {
 namespace {

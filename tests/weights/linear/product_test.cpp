@@ -1,4 +1,4 @@
-#include "welter/product.hpp"
+#include "weights/linear/product.hpp"
 
 #include <fmt/core.h>
 #include <gmock/gmock.h>
@@ -7,7 +7,7 @@
 
 #include "support/matrices.hpp"
 #include "support/reference.hpp"
-#include "weights/schedule/fused_plan.hpp"
+#include "weights/cuda/sm90/widths.hpp"
 #include "welter/error.hpp"
 
 namespace welter::testing {
@@ -20,7 +20,7 @@ using ::testing::ThrowsMessage;
 constexpr Bf16 kUntouched = 0x7b7b;
 constexpr Bf16 kNan = 0x7fc0;
 
-/// Every width of tile in both kernels, with each way to share out the work, and then every other pipeline.
+/// Every width of tile in both kernels, with each way to divide the work, and then every other pipeline.
 std::vector<Schedule> schedules_to_test(const MatrixInfo& matrix, std::int64_t tokens, Device device) {
   std::vector schedules{default_schedule(matrix, tokens, device)};
   if (!device.is_cuda()) return schedules;
@@ -159,7 +159,7 @@ class Multiply : public OnEachDevice {
     const OnQueue y(std::vector(expected.size(), kUntouched), queue);
     const OnQueue gathered_y(std::vector(expected.size(), kUntouched), queue);
     product.y = y.data() + test.padding;
-    multiply_grouped(experts, token_ends.span(), product, queue);
+    multiply_routed(experts, {token_ends.span()}, product, queue);
     product.x = scattered.data() + test.padding;
     product.y = gathered_y.data() + test.padding;
     multiply_routed(experts, {token_ends.span(), sources.data(), test.tokens, true}, product, queue);
@@ -284,7 +284,7 @@ TEST_P(Multiply, GivesTheSameBitsWithEveryTileThatAddsInAsManyParts) {
   std::map<int, std::vector<Bf16>> by_parts;
   for (const Schedule& schedule : schedules_to_test(packed.info(), 330, queue.device)) {
     if (schedule.pipeline != Pipeline::direct) continue;
-    if (schedule.split == kStreamK && !plan_fused(packed.info(), 330, 0, schedule).partition.chained) continue;
+    if (schedule.split == kStreamK && !configure_launch(packed.info(), 330, 0, schedule).partition.chained) continue;
     const int parts = std::max(schedule.split, 1);
     const Schedule by_rule = schedule_in_parts(packed.info(), 330, parts, queue.device).value();
     if (schedule.kernel != by_rule.kernel) continue;
@@ -310,7 +310,7 @@ TEST_P(Multiply, NamesWhatIsWrongWithAProduct) {
   expect_refusal({.tokens = 2, .epilogue = Epilogue::swiglu}, "in pairs");
   if (queue.device.is_cuda()) expect_refusal({.tokens = 2, .x_stride = 9}, "the workspace has 0 bytes");
   const std::vector<std::int32_t> token_ends{1, 2};
-  EXPECT_THAT([&] { multiply_grouped(packed.view(), token_ends, {.tokens = 2}, queue); },
+  EXPECT_THAT([&] { multiply_routed(packed.view(), {token_ends}, {.tokens = 2}, queue); },
               ThrowsMessage<Error>(HasSubstr("9 rows do not divide among 2")));
   if (queue.device.is_cuda()) return;
   EXPECT_THAT(([&] {

@@ -2,10 +2,11 @@
 #include <gmock/gmock.h>
 
 #include "support/matrices.hpp"
+#include "weights/linear/product.hpp"
 #include "weights/matrix/backend.hpp"
-#include "weights/schedule/fused_plan.hpp"
+#include "weights/matrix/decode.hpp"
+#include "weights/schedule/launch_config.hpp"
 #include "welter/error.hpp"
-#include "welter/product.hpp"
 
 namespace welter::testing {
 namespace {
@@ -211,7 +212,8 @@ TEST_F(GpuEncoding, GivesTheCpusBytesAndEachDecodesTheOthers) {
     EXPECT_EQ(by_gpu.info(), by_cpu.info());
     EXPECT_TRUE(gpu_bytes == bytes_of(by_cpu.view(), {})) << layout_name(layout);
     EXPECT_TRUE(decoded({by_gpu.info(), gpu_bytes.data()}, {}) == source.values);
-    EXPECT_TRUE(decoded(PackedMatrix(by_cpu.view(), queue).view(), queue, 2) == source.values);
+    const OnQueue uploaded(bytes_of(by_cpu.view(), {}), queue);
+    EXPECT_TRUE(decoded({by_cpu.info(), uploaded.data()}, queue, 2) == source.values);
   }
 }
 

@@ -5,8 +5,8 @@
 
 #include "support/imagined.hpp"
 #include "weights/schedule/cost_model.hpp"
-#include "weights/schedule/fused_plan.hpp"
-#include "weights/schedule/schedule_rule.hpp"
+#include "weights/schedule/launch_config.hpp"
+#include "weights/schedule/rule.hpp"
 #include "welter/error.hpp"
 
 namespace welter {
@@ -30,7 +30,7 @@ TEST(ScheduleRule, OffersOnlySchedulesThatTheGpuCanRun) {
       std::vector<Schedule> schedules = promising_schedules(info, tokens, gpu);
       ASSERT_FALSE(schedules.empty());
       EXPECT_EQ(schedules.front(), best_schedule(info, tokens, gpu));
-      schedules.push_back(grouped_schedule(info, tokens, 1, gpu));
+      schedules.push_back(generation_of(gpu).grouped_schedule(info, tokens, 1, gpu));
       for (const Schedule& schedule : schedules) {
         ASSERT_TRUE(pipeline_applies(info.layout, schedule.pipeline));
         if (schedule.pipeline == Pipeline::full_decode) continue;
@@ -73,7 +73,9 @@ TEST(ScheduleRule, GivesAGroupedProductNoNeedOfAWorkspace) {
   const MatrixInfo experts = matrix(Layout::palette, std::int64_t{8} * 64, 8192, 16);
   for (const GpuProperties& gpu : {h100(), a100()}) {
     for (const int groups : {1, 8}) {
-      EXPECT_EQ(plan_fused(experts, 2, groups, grouped_schedule(experts, 2, groups, gpu)).workspace_bytes(), 0);
+      EXPECT_EQ(configure_launch(experts, 2, groups, generation_of(gpu).grouped_schedule(experts, 2, groups, gpu))
+                    .workspace_bytes(),
+                0);
     }
   }
 }
@@ -92,7 +94,7 @@ TEST(ScheduleRule, AddsInThePartsThatItIsAskedFor) {
   for (const int tokens : {1, 100, 1000, 5000}) {
     for (int parts = 1; parts <= 6; ++parts) {
       const Schedule schedule = best_schedule_in_parts(info, tokens, parts, h100()).value();
-      const cuda::Partition partition = plan_fused(info, tokens, 0, schedule).partition;
+      const cuda::Partition partition = configure_launch(info, tokens, 0, schedule).partition;
       EXPECT_EQ(partition.split, parts);
       EXPECT_TRUE(schedule.split != kStreamK || partition.chained);
     }
@@ -108,7 +110,7 @@ TEST(ScheduleRule, KeepsClustersWithinASliceOfTheGpu) {
     for (const int tokens : {1, 4000}) {
       for (const Schedule& schedule : promising_schedules(info, tokens, slice)) {
         if (schedule.kernel != Kernel::wgmma || schedule.pipeline == Pipeline::full_decode) continue;
-        EXPECT_LE(plan_fused(info, tokens, 0, schedule).partition.blocks_per_item(), slice.largest_cluster);
+        EXPECT_LE(configure_launch(info, tokens, 0, schedule).partition.blocks_per_item(), slice.largest_cluster);
       }
     }
     const Schedule planned{Pipeline::direct, Kernel::wgmma, 8, 64, 5, 2, 2};
@@ -133,7 +135,7 @@ TEST(SplitK, CutsAsCublasDoesButLeavesEachPartATile) {
     const int tiles = layout::geometry_of(info).column_tiles();
     for (int split = 1; split <= std::min(tiles, cuda::kMaxSplit); ++split) {
       const cuda::Partition partition =
-          plan_fused(info, 1, 0, {Pipeline::direct, Kernel::wgmma, 8, 64, split}).partition;
+          configure_launch(info, 1, 0, {Pipeline::direct, Kernel::wgmma, 8, 64, split}).partition;
       EXPECT_GE(partition.part_start(split, tiles), steps);
       for (int part = 0; part < split; ++part) {
         EXPECT_LT(partition.part_start(part, tiles), std::min(partition.part_start(part + 1, tiles), steps));
@@ -185,13 +187,13 @@ TEST(StreamK, GivesEachTileToOneBlockAndNoBlockTwoMoreThanAnother) {
     const int out_features = up_to(40000);
     const MatrixInfo info = matrix(Layout::palette, out_features, up_to(9000), 16);
     const Schedule schedule{Pipeline::direct, Kernel::wgmma, 128, 128, kStreamK, 2, 2, trial % 2 == 0, 1 + up_to(300)};
-    const cuda::Partition partition = plan_fused(info, up_to(600), 0, schedule).partition;
-    ASSERT_LE(partition.clusters() * partition.sharers, schedule.blocks);
-    ASSERT_EQ(partition.whole_jobs % partition.gangs, 0);
-    ASSERT_GE(partition.share_tiles, 1);
-    ASSERT_LE(partition.share_start(1), partition.share_tiles + 1);
-    ASSERT_EQ(partition.share_start(partition.gangs) * partition.gang_clusters,
-              (partition.items() - partition.whole_jobs * partition.gang_clusters) *
+    const cuda::Partition partition = configure_launch(info, up_to(600), 0, schedule).partition;
+    ASSERT_LE(partition.clusters() * partition.multicast_blocks, schedule.blocks);
+    ASSERT_EQ(partition.whole_units % partition.cohorts, 0);
+    ASSERT_GE(partition.range_tiles, 1);
+    ASSERT_LE(partition.range_start(1), partition.range_tiles + 1);
+    ASSERT_EQ(partition.range_start(partition.cohorts) * partition.cohort_clusters,
+              (partition.items() - partition.whole_units * partition.cohort_clusters) *
                   layout::geometry_of(info).column_tiles());
   }
 }

@@ -1,4 +1,4 @@
-// The stores, copies and products that every GPU from sm_80 on has.
+// The store, copy and MMA instructions that every GPU from sm_80 on has.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +24,7 @@ __device__ __forceinline__ void copy_async(void* to, const void* from) {
       : "memory");
 }
 
-/// The same under a predicate. It reads only `bytes`, and fills the rest with zeros.
+/// Like `copy_async`, under a predicate. It reads only `bytes`, and fills the rest with zeros.
 __device__ __forceinline__ void copy_async_if(bool wanted, std::uint32_t to, const void* from, int bytes) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3; }" ::"r"(int{wanted}),

@@ -5,14 +5,14 @@
 
 namespace welter::cuda::ptx {
 
-/// An address in the shared window: half the registers of a pointer.
+/// An address in shared memory. It takes one register, where a pointer takes two.
 using SharedAddress = std::uint32_t;
 
 __device__ __forceinline__ SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
 }
 
-/// The same place in another block of the cluster.
+/// Returns the address of the same place in another block of the cluster.
 __device__ __forceinline__ SharedAddress in_block(SharedAddress address, int rank) {
   SharedAddress mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
@@ -34,7 +34,7 @@ struct Barrier {
   __device__ __forceinline__ void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
-  /// Under a predicate, not behind a branch.
+  /// Arrives at this barrier in the block of that rank. It uses a predicate, to avoid a branch.
   __device__ __forceinline__ void arrive_in_block_if(bool wanted, int rank, int arrivals = 1) const {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1], %2; }" ::"r"(
                      int{wanted}),
@@ -57,7 +57,7 @@ struct Barrier {
   }
 };
 
-/// Two waits in the time of one.
+/// Waits for two barriers in one loop, so that their latencies overlap.
 __device__ __forceinline__ void wait_for_both(Barrier first, std::uint32_t first_parity, Barrier second,
                                               std::uint32_t second_parity) {
   asm volatile(
@@ -72,7 +72,7 @@ __device__ __forceinline__ void wait_for_both(Barrier first, std::uint32_t first
       : "memory");
 }
 
-/// Makes initialised barriers visible to the copy engine and to the cluster.
+/// Makes initialised barriers visible to TMA and to the cluster.
 __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -82,15 +82,16 @@ __device__ __forceinline__ void wait_for_threads(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-/// The barrier of all threads of the cluster. It is no fence: data between blocks goes by `send`.
+/// The barrier for all threads of the cluster. It does not order memory, so data between blocks must go by `send`.
 __device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-__device__ __forceinline__ void cluster_meet() {
+__device__ __forceinline__ void cluster_sync() {
   cluster_arrive();
   cluster_wait();
 }
 
-/// True in one lane of a whole warp. Behind any other test, the compiler wraps each copy in a loop over the lanes.
+/// Returns true in one lane of a converged warp. If any other test picks the lane, the compiler wraps each bulk copy in
+/// a loop over the lanes.
 __device__ __forceinline__ bool elect() {
   int elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
@@ -112,14 +113,14 @@ __device__ __forceinline__ void send(float4 values, int rank, bool is_own, Share
       : "memory");
 }
 
-/// Lets the stream's next kernel start, if it was launched with programmatic dependence. Nothing before Hopper.
+/// Lets the stream's next kernel start, if that was launched with PDL. Before Hopper it does nothing.
 __device__ __forceinline__ void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-/// Waits until the stream's previous kernel has finished and its writes are visible. Free after a plain launch.
+/// Waits until the stream's previous kernel has finished and its writes are visible. Without PDL it returns at once.
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

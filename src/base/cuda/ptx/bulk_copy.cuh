@@ -1,4 +1,4 @@
-// Hopper's copy engine (TMA). Each copy into shared memory reports its bytes to a barrier.
+// Hopper's Tensor Memory Accelerator (TMA). Each copy into shared memory reports its bytes to a barrier.
 #pragma once
 
 #include <cuda.h>
@@ -50,7 +50,7 @@ __device__ __forceinline__ void copy_box(SharedAddress to, const CUtensorMap& ma
       : "memory");
 }
 
-/// The same, to the same address and barrier in both blocks of a cluster of two.
+/// Like `copy_box`, multicast to the same address and barrier in both blocks of a cluster of two.
 __device__ __forceinline__ void copy_box_to_pair(SharedAddress to, const CUtensorMap& map, int column, int row,
                                                  Barrier landed) {
   asm volatile(
@@ -60,7 +60,7 @@ __device__ __forceinline__ void copy_box_to_pair(SharedAddress to, const CUtenso
       : "memory");
 }
 
-/// Lets the copy engine see what this thread has written to shared memory.
+/// Lets TMA see what this thread has written to shared memory.
 __device__ __forceinline__ void publish_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// Copies one box out of shared memory. What lies outside the matrix is dropped.

@@ -5,7 +5,8 @@
 #include <bit>
 #include <cstdint>
 
-#include "weights/cuda/gemm/widths.hpp"
+#include "weights/cuda/gemm/tile_widths.hpp"
+#include "weights/layout/codes.hpp"
 #include "weights/layout/sections.hpp"
 #include "welter/product.hpp"
 
@@ -13,21 +14,16 @@ namespace welter::cuda {
 
 inline constexpr int kMaxStages = 8;
 inline constexpr int kMaxActivationStages = 16;
-inline constexpr int kMaxSplit = 8;  // The largest cluster that every Hopper GPU runs.
+inline constexpr int kMaxSplit = 8;  // This is the largest cluster that every Hopper GPU runs.
 
 /// The bytes of one token's activations in one step.
 inline constexpr int kTokenStepBytes = layout::kStepColumns * sizeof(Bf16);
 
-/// What one thread copies at once.
+/// One thread copies this many bytes with one instruction.
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kChunkColumns = kChunkBytes / sizeof(Bf16);
 
 inline constexpr int kTilePaletteBytes = layout::kTileRows * sizeof(simt::RowPalette);
-
-constexpr int block_threads(const Schedule& schedule) {
-  // The loaders are a whole warpgroup, so that they can hand their registers to the consumers.
-  return (schedule.tile_rows / layout::kTileRows + (schedule.kernel == Kernel::wgmma ? 1 : 0)) * layout::kTileThreads;
-}
 
 template <class Count>
 constexpr Count output_width(Count rows, Epilogue epilogue) {
@@ -39,10 +35,10 @@ struct Output {
   std::int64_t stride = 0;
   const Bf16* bias = nullptr;
   Epilogue epilogue = Epilogue::none;
-  int box_tokens = 0;  ///< What the copy engine stores at once, or 0 where it cannot address the output.
+  int box_tokens = 0;  ///< The tokens in one TMA store, or 0 if TMA cannot address the output.
 };
 
-/// The experts of a grouped product. A plain product is one group of all rows, with no `token_ends`.
+/// The groups of a grouped GEMM, one for each expert. A plain product is one group of all rows, with no `token_ends`.
 struct Groups {
   const std::int32_t* token_ends = nullptr;
   const std::int32_t* sources = nullptr;
@@ -51,7 +47,7 @@ struct Groups {
   int rows = 0;
   bool is_settled = false;
 
-  /// The token of x for a token of y.
+  /// Returns the token of x from which a token of y is computed.
   [[nodiscard]] constexpr unsigned source_of(int token) const {
     return sources == nullptr ? token : std::min<unsigned>(sources[token], source_tokens - 1);
   }
@@ -71,54 +67,57 @@ class Divisor {
 
  private:
   unsigned shift_;
-  std::uint32_t multiplier_;  // Its 33rd bit is always set.
+  std::uint32_t multiplier_;  // The multiplier has 33 bits. The top one is always set, and is not stored.
 };
 
-/// How the output is cut into *items*: a block's rows (a pair's, with multicast) by a tile of tokens.
+/// How a product is divided among thread blocks. The output is cut into *work items*, each of which is one tile of
+/// tokens by the rows of one block, or of a pair of blocks with multicast.
 struct Partition {
   int consumers = 1;
   int split = 1;
-  int part_steps = 0;  ///< Of each part of a split but the last.
-  int sharers = 1;     ///< Blocks that share each load of activations.
+  int part_steps = 0;        ///< The steps in each part of a split-K. The last part may have fewer.
+  int multicast_blocks = 1;  ///< The blocks that receive each load of activations.
   int row_blocks = 0;
-  int token_tiles = 0;  ///< With groups, an upper bound.
-  int band_tiles = 1;   ///< Items run through *bands* of this many token tiles, whose activations stay in L2.
+  int token_tiles = 0;  ///< In a grouped GEMM this is only an upper bound.
+  /// Work items are ordered in *bands* of this many token tiles, so that the activations in use stay in L2.
+  int band_tiles = 1;
   Divisor by_band_items;
   Divisor by_band_tiles;
   Divisor by_last_band_tiles;
   Divisor by_column_tiles;
 
-  /// A *gang* of clusters takes that many items of the same rows at once, so that their weights are read from memory
-  /// once. Such a row of items is a *job*. Only Stream-K needs gangs: otherwise neighbours keep in step anyway.
-  int gang_clusters = 1;
-  int gangs = 0;
+  /// A *cohort* of clusters multiplies the same weights by different tiles of tokens at the same time, so that the
+  /// weights are read from memory once. The work items that it takes together are a *work unit*. Only Stream-K needs
+  /// cohorts of more than one cluster, since otherwise neighbouring blocks keep in step by themselves.
+  int cohort_clusters = 1;
+  int cohorts = 0;
 
-  /// Gangs take the first `whole_jobs` in turn. The rest, if any, are Stream-K's: one run of column tiles, of which
-  /// each gang takes an even *share*.
-  int whole_jobs = 0;
-  int share_tiles = 0;
-  int longer_shares = 0;  ///< The first this many shares have one tile more.
-  /// No share is shorter than a job, so a block can start from its predecessor's accumulator without waiting for it.
-  /// The additions are then in the order that they would have with no cut.
+  /// The cohorts take this many work units whole, in turn. Stream-K lays the column tiles of all other units end to
+  /// end, and gives each cohort one *range* of them.
+  int whole_units = 0;
+  int range_tiles = 0;
+  int longer_ranges = 0;  ///< This many ranges, at the start, have one tile more.
+  /// True if no range is shorter than a work unit. A block can then start from the accumulator of the block before it
+  /// without waiting, and the additions happen in the same order as if the unit were not cut.
   bool chained = false;
 
-  /// The first step of a part of a split. This is how cuBLAS cuts, except that no part is left without a tile.
+  /// Returns the first step of a part of a split-K. This is where cuBLAS cuts, except that every part gets a tile.
   [[nodiscard]] constexpr int part_start(int part, int column_tiles) const {
     return std::min(part * part_steps, (column_tiles - split + part) * layout::kTileSteps);
   }
-  [[nodiscard]] constexpr int share_start(int gang) const {
-    return gang * share_tiles + (gang < longer_shares ? gang : longer_shares);
+  [[nodiscard]] constexpr int range_start(int cohort) const {
+    return cohort * range_tiles + (cohort < longer_ranges ? cohort : longer_ranges);
   }
-  [[nodiscard]] constexpr int blocks_per_item() const { return split * sharers; }
+  [[nodiscard]] constexpr int blocks_per_item() const { return split * multicast_blocks; }
   [[nodiscard]] constexpr int items() const { return row_blocks * token_tiles; }
-  [[nodiscard]] constexpr int clusters() const { return gangs * gang_clusters; }
+  [[nodiscard]] constexpr int clusters() const { return cohorts * cohort_clusters; }
 
-  /// Under PDL, blocks start wherever there is room first, so they crowd the SMs that the previous kernel left idle,
-  /// and finish last. Where this many on each SM are enough, a block asks for so much memory that no more fit. 0 is no
-  /// limit.
+  /// Under PDL, blocks start wherever there is room first, so they crowd onto the SMs that the previous kernel left
+  /// idle, and finish late. To prevent that, a block asks for so much shared memory that only this many fit on an SM.
+  /// Returns 0 if the launch has too many blocks for such a limit.
   [[nodiscard]] constexpr int most_blocks_on_an_sm(int multiprocessors) const {
     const int cluster = blocks_per_item();
-    // Larger clusters leave some SMs unusable, since each must fit into one group of about 16.
+    // Larger clusters leave some SMs unusable, since each cluster must fit into one GPC of about 16 SMs.
     const int usable = cluster <= 2 ? multiprocessors : multiprocessors * 3 / 4;
     if (consumers > 1 && cluster <= 4 && clusters() <= usable / cluster) return 1;
     return clusters() <= 2 * usable / cluster ? 2 : 0;
@@ -126,19 +125,19 @@ struct Partition {
 };
 
 /// Offsets into a block's shared memory. Barriers come first, then the code table, then the two rings.
-struct SharedPlan {
+struct SharedOffsets {
   static constexpr int kTable = 1024;
 
   int stages = 0;
   int activation_stages = 0;
   int activations = 0;
   int weights = 0;
-  int stage_bytes = 0;  ///< Of weights.
-  int slot_bytes = 0;   ///< One consumer's share of that.
+  int stage_bytes = 0;     ///< The size of one stage of the ring of weights.
+  int consumer_bytes = 0;  ///< The part of such a stage that belongs to one consumer.
   int total_bytes = 0;
 };
 
-struct FusedArguments {
+struct GemmArguments {
   layout::Sections matrix;
   const Bf16* x = nullptr;
   std::int64_t x_stride = 0;
@@ -146,9 +145,10 @@ struct FusedArguments {
   Output output;
   Groups groups;
   Partition partition;
-  SharedPlan shared;
-  /// The workspace, where blocks leave partials for each other. A warp's flag holds `nonce` while its partial waits.
-  /// The nonce is new for each launch, so the workspace needs no clearing; see docs/kernels.md.
+  SharedOffsets shared;
+  /// These two lie in the workspace, where blocks leave partial sums for each other. A warp's flag holds `nonce` while
+  /// its partial sum is waiting. The nonce is new for each launch, so the workspace needs no clearing; see
+  /// docs/kernels.md.
   float* partials = nullptr;
   std::uint64_t* flags = nullptr;
   std::uint64_t nonce = 0;

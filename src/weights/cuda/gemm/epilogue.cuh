@@ -1,4 +1,4 @@
-// From accumulators in registers to outputs.
+// The GEMM's epilogue: it adds the bias to the accumulators, rounds them, applies SwiGLU and stores the outputs.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -27,26 +27,27 @@ class ThreadOutputs {
 
   __device__ bool gated() const { return output_.epilogue == Epilogue::swiglu; }
 
-  /// Calls `visit` with the square, the token within the thread's two, and the two rows' rounded values.
+  /// Calls `visit` with the fragment's index, which of the thread's two tokens it is, and the two rows' rounded values.
   template <int Tokens, class Visit>
   __device__ __forceinline__ void for_pairs(const Accumulator<Tokens>& accumulator, const Visit& visit) const {
 #pragma unroll
-    for (int index = 0; index < 2 * Accumulator<Tokens>::kSquares; ++index) {
+    for (int index = 0; index < 2 * Accumulator<Tokens>::kFragments; ++index) {
       const float* values = accumulator.values + index / 2 * 4 + index % 2;
       visit(index / 2, index % 2, __floats2bfloat162_rn(values[0] + bias_[0], values[2] + bias_[1]));
     }
   }
 
-  /// Straight to global memory: eight lanes hold sixteen neighbouring rows of a token, which is a whole 32-byte sector.
-  /// The accumulator's squares are those of the tile from `first_square` on, `square_step` apart, up to `end_square`.
+  /// Stores straight to global memory. Eight lanes hold sixteen neighbouring rows of a token, which is a whole 32-byte
+  /// sector. The accumulator holds every `fragment_step`-th fragment of the tile, from `first_fragment` up to
+  /// `end_fragment`.
   template <int Tokens>
-  __device__ __forceinline__ void store(const Accumulator<Tokens>& accumulator, int first_square = 0,
-                                        int square_step = 1, int end_square = Tokens / 8) const {
-    const int tokens = min(tokens_, 8 * end_square);
+  __device__ __forceinline__ void store(const Accumulator<Tokens>& accumulator, int first_fragment = 0,
+                                        int fragment_step = 1, int end_fragment = Tokens / 8) const {
+    const int tokens = min(tokens_, 8 * end_fragment);
     Bf16* y = output_.y + first_token_ * output_.stride + column_;
     const auto for_tokens = [&](const auto& store) {
-      for_pairs(accumulator, [&](int square, int second, __nv_bfloat162 pair) {
-        const int token = 8 * (first_square + square * square_step) + second;
+      for_pairs(accumulator, [&](int fragment, int second, __nv_bfloat162 pair) {
+        const int token = 8 * (first_fragment + fragment * fragment_step) + second;
         store(token < tokens, y + token * output_.stride, pair);
       });
     };

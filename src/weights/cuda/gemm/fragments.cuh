@@ -6,7 +6,7 @@
 
 namespace welter::cuda {
 
-/// One product instruction takes a *slice* of 16 columns.
+/// One MMA instruction takes a *slice* of 16 columns.
 inline constexpr int kStepSlices = 4;
 
 struct WeightFragments {
@@ -22,26 +22,27 @@ struct WeightFragments {
   }
 };
 
-/// A thread's accumulator: for every eight tokens a *square* of its two rows by its two tokens, row by row.
+/// A thread's accumulator. For every eight tokens it has one C *fragment* of four values: the thread's two rows by its
+/// two tokens, row by row.
 template <int Tokens>
 struct Accumulator {
-  static constexpr int kSquares = Tokens / 8;
-  float values[4 * kSquares] = {};
+  static constexpr int kFragments = Tokens / 8;
+  float values[4 * kFragments] = {};
 
-  __device__ __forceinline__ float4 square(int index) const {
+  __device__ __forceinline__ float4 fragment(int index) const {
     return {values[4 * index], values[4 * index + 1], values[4 * index + 2], values[4 * index + 3]};
   }
 
-  /// Stores it as a *partial*, for another block. `first` is the lane's own square 0: a warp's squares are stored lane
-  /// by lane.
+  /// Stores the accumulator as a partial sum for another block. `first` is the place of this lane's first fragment. The
+  /// 32 lanes' copies of a fragment lie side by side.
   __device__ __forceinline__ void store(float4* first) const {
 #pragma unroll
-    for (int index = 0; index < kSquares; ++index) first[index * simt::kLanes] = square(index);
+    for (int index = 0; index < kFragments; ++index) first[index * simt::kLanes] = fragment(index);
   }
 
   __device__ __forceinline__ void load(const float4* first) {
 #pragma unroll
-    for (int index = 0; index < kSquares; ++index) {
+    for (int index = 0; index < kFragments; ++index) {
       const float4 partial = first[index * simt::kLanes];
       values[4 * index] = partial.x;
       values[4 * index + 1] = partial.y;
@@ -50,41 +51,43 @@ struct Accumulator {
     }
   }
 
-  __device__ __forceinline__ void add_square(int index, float4 addend) {
+  __device__ __forceinline__ void add_fragment(int index, float4 addend) {
     values[4 * index] += addend.x;
     values[4 * index + 1] += addend.y;
     values[4 * index + 2] += addend.z;
     values[4 * index + 3] += addend.w;
   }
 
-  /// Adds partials, in order. Loads go out in batches, as many as the registers hold, since each batch is a wait.
+  /// Adds partial sums in order. Each batch of loads costs one wait for memory, so a batch is as large as the registers
+  /// allow.
   __device__ __forceinline__ void add(const float4* first, int parts, int part_stride) {
-    constexpr int kBatchSquares = kSquares <= 8 ? 8 : 12;
-    constexpr int kRun = kSquares < kBatchSquares ? kSquares : kBatchSquares;
-    constexpr int kBatchParts = kBatchSquares / kRun;
+    constexpr int kBatchFragments = kFragments <= 8 ? 8 : 12;
+    constexpr int kRun = kFragments < kBatchFragments ? kFragments : kBatchFragments;
+    constexpr int kBatchParts = kBatchFragments / kRun;
 #pragma unroll 1
     for (int first_part = 0; first_part < parts; first_part += kBatchParts) {
 #pragma unroll
-      for (int first_square = 0; first_square < kSquares; first_square += kRun) {
-        const int count = kBatchParts * min(kRun, kSquares - first_square);
-        float4 addends[kBatchSquares];
+      for (int first_fragment = 0; first_fragment < kFragments; first_fragment += kRun) {
+        const int count = kBatchParts * min(kRun, kFragments - first_fragment);
+        float4 addends[kBatchFragments];
 #pragma unroll
         for (int index = 0; index < count; ++index) {
           const int part = min(first_part + index / kRun, parts - 1);
-          addends[index] = first[part * part_stride + (first_square + index % kRun) * simt::kLanes];
+          addends[index] = first[part * part_stride + (first_fragment + index % kRun) * simt::kLanes];
         }
 #pragma unroll
         for (int index = 0; index < count; ++index) {
-          add_square(first_square + index % kRun, first_part + index / kRun < parts ? addends[index] : float4{});
+          add_fragment(first_fragment + index % kRun, first_part + index / kRun < parts ? addends[index] : float4{});
         }
-        if (kRun < kSquares) __syncwarp();  // Keeps the compiler from starting the next batch's loads early.
+        if (kRun < kFragments) __syncwarp();  // This keeps the compiler from hoisting the next batch's loads.
       }
     }
   }
 };
 
-/// A stage of weights in shared memory holds one tile for each consumer: all low planes, all code planes, all palettes
-/// or headers, and all tails. In memory too, these parts of a column of tiles are neighbours, so one copy brings each.
+/// A stage of weights in shared memory holds one tile for each consumer: first all low planes, then all code planes,
+/// all palettes or headers, and all tails. The same parts of neighbouring tiles are adjacent in global memory too, so
+/// one copy loads each part for all consumers.
 template <class Code>
 struct WeightStage {
   static constexpr int kLowBytes = layout::kTileSteps * layout::LowPlane::kStepBytes;
@@ -96,12 +99,12 @@ struct WeightStage {
   }();
 
   int consumers;
-  int slot_bytes;
+  int consumer_bytes;
 
   __device__ static int low(int place) { return place * kLowBytes; }
   __device__ int codes(int place) const { return consumers * kLowBytes + place * (kPlaneBytes - kLowBytes); }
   __device__ int rows(int place) const { return consumers * kPlaneBytes + place * kRowsBytes; }
-  __device__ int tail(int place) const { return consumers * kFixedBytes + place * (slot_bytes - kFixedBytes); }
+  __device__ int tail(int place) const { return consumers * kFixedBytes + place * (consumer_bytes - kFixedBytes); }
 };
 
 }  // namespace welter::cuda

@@ -1,11 +1,11 @@
-// The tiles of tokens of a grouped product, which only the GPU can count.
+// The tiles of tokens of a grouped GEMM. Only the GPU knows the routing, so only it can count them.
 #pragma once
 
 #include "weights/cuda/gemm/arguments.hpp"
 
 namespace welter::cuda {
 
-/// The whole warp makes one and calls its methods. Each lane counts the tiles of a few groups.
+/// All lanes of a warp must construct it and call its methods together. Each lane counts the tiles of a few groups.
 template <int Tokens>
 class GroupTiles {
  public:
@@ -15,13 +15,14 @@ class GroupTiles {
     int end_token = 0;
   };
 
-  __device__ explicit GroupTiles(const FusedArguments& arguments) : arguments_(arguments) {
+  __device__ explicit GroupTiles(const GemmArguments& arguments) : arguments_(arguments) {
     const int lane = threadIdx.x % simt::kLanes;
     const int groups = arguments.groups.count;
-    const int share = ceil_div(groups, +simt::kLanes);
-    first_group_ = min(lane * share, groups);
+    const int lane_groups = ceil_div(groups, +simt::kLanes);
+    first_group_ = min(lane * lane_groups, groups);
 #pragma unroll 4
-    for (int group = first_group_; group < min(first_group_ + share, groups); ++group) own_tiles_ += tiles_of(group);
+    for (int group = first_group_; group < min(first_group_ + lane_groups, groups); ++group)
+      own_tiles_ += tiles_of(group);
     tiles_through_ = own_tiles_;
     for (int distance = 1; distance < simt::kLanes; distance *= 2) {
       const int before = __shfl_up_sync(~0U, tiles_through_, distance);
@@ -31,7 +32,7 @@ class GroupTiles {
 
   __device__ int count() const { return __reduce_max_sync(~0U, tiles_through_); }
 
-  /// Empty of tokens if there is no such tile.
+  /// The result has no tokens if there is no such tile.
   __device__ Tile operator[](int index) const {
     // At most one lane finds the tile; the others keep zeros, so that a maximum spreads the result.
     Tile tile;
@@ -40,7 +41,8 @@ class GroupTiles {
       for (tile.group = first_group_; index >= tiles_of(tile.group); ++tile.group) index -= tiles_of(tile.group);
       const int start = start_of(tile.group);
       const int end = start_of(tile.group + 1);
-      // Wide tiles share a group's tokens evenly, since a narrow remainder would cost as much as half a tile.
+      // A group's tokens are divided evenly among wide tiles, since a narrow remainder would cost as much as half a
+      // tile.
       const int width =
           is_wide(Tokens) ? round_up(ceil_div(end - start, tiles_of(tile.group)), +kExpertWidthStep) : Tokens;
       tile.first_token = start + index * width;
@@ -56,7 +58,7 @@ class GroupTiles {
   }
   __device__ int tiles_of(int group) const { return ceil_div(max(start_of(group + 1) - start_of(group), 0), Tokens); }
 
-  const FusedArguments& arguments_;
+  const GemmArguments& arguments_;
   int first_group_;
   int own_tiles_ = 0;
   int tiles_through_;

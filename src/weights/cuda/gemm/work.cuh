@@ -12,13 +12,14 @@ struct Work {
   int end_step;
   int first_token;
   int end_token;
-  int first_row;  ///< The group's rows. Its first is column 0 of the output.
+  int first_row;  ///< The group's first row, which gives column 0 of the output.
   int end_row;
 
   __device__ int first_column_tile() const { return static_cast<unsigned>(first_step) / layout::kTileSteps; }
   __device__ int end_column_tile() const { return ceil_div<unsigned>(end_step, layout::kTileSteps); }
 
-  /// A consumer past the last row repeats the last tile and stores nothing, so that no barrier has to count it out.
+  /// A consumer past the last row repeats the last tile and stores nothing, so that every barrier can count on all
+  /// consumers.
   __device__ int row_tile(int consumer, const layout::Geometry& geometry) const {
     return min(first_row_tile + consumer, geometry.row_tiles() - 1);
   }
@@ -28,9 +29,10 @@ struct Work {
   }
 };
 
-/// The share of block `rank` in one item. Empty of tokens past the last item. The whole warp calls it.
+/// Returns the part of a work item that the block of this rank in its cluster computes. Past the last item, the result
+/// has no tokens. All lanes of a warp must call it together.
 template <int Tokens, bool MayBeGrouped = true>
-__device__ __forceinline__ Work find_work(const FusedArguments& arguments, unsigned item, unsigned rank) {
+__device__ __forceinline__ Work find_work(const GemmArguments& arguments, unsigned item, unsigned rank) {
   const Partition& partition = arguments.partition;
   Work work;
   const int band_start = partition.by_band_items.divide(item) * partition.band_tiles;
@@ -54,11 +56,11 @@ __device__ __forceinline__ Work find_work(const FusedArguments& arguments, unsig
   }
   work.end_row = work.first_row + arguments.groups.rows;
 
-  const unsigned sharer = partition.sharers > 1 ? rank : 0;
-  work.first_row_tile =
-      work.first_row / layout::kTileRows + (row_block * partition.sharers + sharer) * partition.consumers;
+  const unsigned multicast_rank = partition.multicast_blocks > 1 ? rank : 0;
+  work.first_row_tile = work.first_row / layout::kTileRows +
+                        (row_block * partition.multicast_blocks + multicast_rank) * partition.consumers;
   const layout::Geometry& geometry = arguments.matrix.geometry;
-  const int part = rank - sharer;
+  const int part = rank - multicast_rank;
   work.first_step = partition.part_start(part, geometry.column_tiles());
   work.end_step = min(partition.part_start(part + 1, geometry.column_tiles()), geometry.steps());
   return work;

@@ -1,10 +1,12 @@
-// The fused kernel for GPUs without Hopper's copy engine and warpgroup products. Every thread both copies and
-// multiplies, and the parts of a split meet in the workspace.
+// The fused GEMM for GPUs without Hopper's TMA and wgmma. Every thread both copies and multiplies. The parts of a
+// split-K go to the workspace, and a second kernel adds them up.
+#include "base/cuda/launch.hpp"
 #include "base/cuda/ptx/ampere.cuh"
 #include "weights/cuda/gemm/epilogue.cuh"
-#include "weights/cuda/gemm/kernels.hpp"
+#include "weights/cuda/gemm/grid.hpp"
+#include "weights/cuda/sm80/gemm.hpp"
 
-namespace welter::cuda {
+namespace welter::cuda::sm80 {
 namespace {
 
 using namespace layout;
@@ -36,16 +38,16 @@ __device__ __forceinline__ void copy_plane(std::byte* to, const std::byte* from,
 template <class Code, int Tokens>
 class MmaBlock {
  public:
-  __device__ MmaBlock(const FusedArguments& arguments, const Work& work, std::byte* memory)
+  __device__ MmaBlock(const GemmArguments& arguments, const Work& work, std::byte* memory)
       : arguments_(arguments), matrix_(arguments.matrix), work_(work), memory_(memory) {}
 
   __device__ __forceinline__ void multiply(Accumulator<Tokens>& accumulator) {
     const int stages = arguments_.shared.stages;
     const auto palettes = matrix_.thread_palettes<Code>(row_tile_, thread_);
-    const DecodeTable table{memory_ + SharedPlan::kTable, matrix_.table.offset_mask};
+    const DecodeTable table{memory_ + SharedOffsets::kTable, matrix_.table.offset_mask};
     fetch_tail_ranges(work_.first_column_tile());
     if constexpr (Code::kHasTable) {
-      copy_chunks(memory_ + SharedPlan::kTable, matrix_.table.entries, table.bytes(), threadIdx.x, blockDim.x);
+      copy_chunks(memory_ + SharedOffsets::kTable, matrix_.table.entries, table.bytes(), threadIdx.x, blockDim.x);
     }
 #pragma unroll 1
     for (int stage = 0; stage < stages - 1; ++stage) start_copies(work_.first_column_tile() + stage, stage);
@@ -57,8 +59,8 @@ class MmaBlock {
       ptx::wait_for_copies<kMaxStages - 2>(stages - 2);
       __syncthreads();
       start_copies(tile + stages - 1, free_stage);
-      TileDecoder<Code> decoder({slot(stage), slot(stage) + lone_stage().codes(0), slot(stage) + lone_stage().tail(0),
-                                 slot(stage) + lone_stage().rows(0)},
+      TileDecoder<Code> decoder({weights_of(stage), weights_of(stage) + lone_stage().codes(0),
+                                 weights_of(stage) + lone_stage().tail(0), weights_of(stage) + lone_stage().rows(0)},
                                 thread_, palettes, table);
       multiply_step(WeightFragments(decoder.decode(0)), stage, 0, accumulator);
       if (matrix_.geometry.steps_in(tile) > 1) multiply_step(WeightFragments(decoder.decode(1)), stage, 1, accumulator);
@@ -68,11 +70,11 @@ class MmaBlock {
   }
 
  private:
-  /// Each consumer copies for itself, so it has a stage to itself.
-  __device__ WeightStage<Code> lone_stage() const { return {1, arguments_.shared.slot_bytes}; }
-  __device__ std::byte* slot(int stage) const {
-    const SharedPlan& shared = arguments_.shared;
-    return memory_ + shared.weights + (stage * arguments_.partition.consumers + consumer_) * shared.slot_bytes;
+  /// Each consumer copies its own tile, so its part of a stage is arranged like a stage for one consumer.
+  __device__ WeightStage<Code> lone_stage() const { return {1, arguments_.shared.consumer_bytes}; }
+  __device__ std::byte* weights_of(int stage) const {
+    const SharedOffsets& shared = arguments_.shared;
+    return memory_ + shared.weights + (stage * arguments_.partition.consumers + consumer_) * shared.consumer_bytes;
   }
   __device__ std::byte* activations(int stage) const {
     return memory_ + arguments_.shared.activations + stage * kTileSteps * Tokens * kTokenStepBytes;
@@ -88,7 +90,7 @@ class MmaBlock {
   __device__ __forceinline__ void start_copies(int tile, int stage) {
     if (tile < work_.end_column_tile()) {
       copy_activations(tile, activations(stage));
-      copy_weights(tile, slot(stage));
+      copy_weights(tile, weights_of(stage));
     }
     ptx::commit_copies();
   }
@@ -118,7 +120,7 @@ class MmaBlock {
     const int chunk = threadIdx.x % kTileChunks;
     const int column = tile * kTileColumns + chunk * kChunkColumns;
     const int columns = matrix_.geometry.in_features - column;
-    // The rows of absent tokens keep whatever they hold: it reaches only outputs that are never stored.
+    // The rows of absent tokens keep their old contents, which affect only outputs that are never stored.
     const int tokens = min(Tokens, work_.end_token - work_.first_token);
 #pragma unroll 1
     for (int token = threadIdx.x / kTileChunks; token < tokens; token += blockDim.x / kTileChunks) {
@@ -142,17 +144,17 @@ class MmaBlock {
 #pragma unroll
     for (int slice = 0; slice < kStepSlices; slice += 2) {
 #pragma unroll
-      for (int square = 0; square < Accumulator<Tokens>::kSquares; ++square) {
+      for (int fragment = 0; fragment < Accumulator<Tokens>::kFragments; ++fragment) {
         std::uint32_t tokens[4];
-        ptx::load_matrices(tokens, activations(stage) + square * 8 * kTokenStepBytes +
+        ptx::load_matrices(tokens, activations(stage) + fragment * 8 * kTokenStepBytes +
                                        chunk_offset<Tokens>(step, lane % 8, 2 * slice + lane / 8));
-        ptx::mma(accumulator.values + 4 * square, weights.slices[slice], tokens);
-        ptx::mma(accumulator.values + 4 * square, weights.slices[slice + 1], tokens + 2);
+        ptx::mma(accumulator.values + 4 * fragment, weights.slices[slice], tokens);
+        ptx::mma(accumulator.values + 4 * fragment, weights.slices[slice + 1], tokens + 2);
       }
     }
   }
 
-  const FusedArguments& arguments_;
+  const GemmArguments& arguments_;
   const Sections& matrix_;
   const Work& work_;
   std::byte* memory_;
@@ -162,21 +164,21 @@ class MmaBlock {
   Words<2> tail_range_{};
 };
 
-/// The grid's x is the part of a split, and y and z together count items.
+/// The grid's x is the part of a split-K, and y and z together count work items.
 __device__ unsigned item_index() { return blockIdx.z * gridDim.y + blockIdx.y; }
 
-/// This thread's first square of a partial, for one part of its item.
+/// Returns where this thread's first fragment lies in the partial sum of one part of its work item.
 template <int Tokens>
-__device__ float4* partial_of(const FusedArguments& arguments, int part) {
+__device__ float4* partial_of(const GemmArguments& arguments, int part) {
   const std::int64_t block = std::int64_t{item_index()} * arguments.partition.split + part;
   const std::int64_t warp = (block * blockDim.x + threadIdx.x) / kLanes;
-  return reinterpret_cast<float4*>(arguments.partials) + warp * Accumulator<Tokens>::kSquares * kLanes +
+  return reinterpret_cast<float4*>(arguments.partials) + warp * Accumulator<Tokens>::kFragments * kLanes +
          threadIdx.x % kLanes;
 }
 
 template <class Code, int Tokens>
 __global__ void __launch_bounds__(kMaxConsumers* kTileThreads)
-    fused_mma(const __grid_constant__ FusedArguments arguments) {
+    fused_mma(const __grid_constant__ GemmArguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   if (item_index() >= arguments.partition.items()) return;
   const Work work = find_work<Tokens>(arguments, item_index(), blockIdx.x);
@@ -189,26 +191,38 @@ __global__ void __launch_bounds__(kMaxConsumers* kTileThreads)
 
 template <int Tokens>
 __global__ void __launch_bounds__(kMaxConsumers* kTileThreads)
-    reduce_split_k(const __grid_constant__ FusedArguments arguments) {
+    reduce_split_k(const __grid_constant__ GemmArguments arguments) {
   if (item_index() >= arguments.partition.items()) return;
   Accumulator<Tokens> accumulator;
   accumulator.add(partial_of<Tokens>(arguments, 0), arguments.partition.split,
-                  Accumulator<Tokens>::kSquares * blockDim.x);
+                  Accumulator<Tokens>::kFragments * blockDim.x);
   ThreadOutputs(arguments.output, find_work<Tokens>(arguments, item_index(), 0)).store(accumulator);
 }
 
-}  // namespace
+using MmaKernel = KernelPointer<GemmArguments>;
 
 MmaKernel mma_kernel(Layout layout, int tile_tokens) {
   return with_code(layout, [&](auto code) {
-    return with_tile_tokens<kMaxMmaTokens, has_mma_width>(
+    return with_tile_tokens<kWidestTile, has_width>(
         tile_tokens, [](auto tokens) { return &fused_mma<decltype(code), decltype(tokens)::value>; });
   });
 }
 
 MmaKernel mma_reduction_kernel(int tile_tokens) {
-  return with_tile_tokens<kMaxMmaTokens, has_mma_width>(
-      tile_tokens, [](auto tokens) { return &reduce_split_k<decltype(tokens)::value>; });
+  return with_tile_tokens<kWidestTile, has_width>(tile_tokens,
+                                                  [](auto tokens) { return &reduce_split_k<decltype(tokens)::value>; });
 }
 
-}  // namespace welter::cuda
+}  // namespace
+
+void launch_gemm(const GemmArguments& arguments, const Schedule& schedule, const Queue& queue) {
+  const Partition& partition = arguments.partition;
+  const int threads = block_threads(partition.consumers);
+  launch(mma_kernel(arguments.matrix.layout, schedule.tile_tokens),
+         {grid_of(partition.blocks_per_item(), partition), threads, arguments.shared.total_bytes}, queue, arguments);
+  if (partition.split > 1) {
+    launch(mma_reduction_kernel(schedule.tile_tokens), {grid_of(1, partition), threads}, queue, arguments);
+  }
+}
+
+}  // namespace welter::cuda::sm80

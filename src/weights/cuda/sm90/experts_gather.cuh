@@ -1,4 +1,4 @@
-// The warps that fill the ring of activations for experts. The copy engine cannot gather, so each thread copies chunks.
+// The warps that fill the ring of activations for experts. TMA cannot gather rows, so each thread copies chunks.
 #pragma once
 
 #include "base/cuda/ptx/ampere.cuh"
@@ -13,10 +13,11 @@ class TokenGatherer {
 
   __device__ __forceinline__ void run() {
     block_.wait_for_barriers();
-    ptx::wait_for_previous_kernel();  // Even with no work, or this launch could end before that one.
+    // A block with no work waits too, or this launch could end before the previous one.
+    ptx::wait_for_previous_kernel();
     block_.for_work([&](const Work& work) {
       gather(work);
-      if (block_.is_split()) ptx::cluster_meet();
+      if (block_.is_split()) ptx::cluster_sync();
     });
     ptx::wait_for_all_copies();
   }
@@ -26,11 +27,11 @@ class TokenGatherer {
   static constexpr int kTokenChunks = kTokenStepBytes / kChunkBytes;
   static constexpr int kTokensAtOnce = kThreads / kTokenChunks;
   static constexpr int kTurns = Block::kTokens / kTokensAtOnce;
-  static_assert(kTokensAtOnce % 8 == 0, "a thread's tokens share one swizzle");
+  static_assert(kTokensAtOnce % 8 == 0, "a thread's tokens all have the same swizzle");
 
-  /// The rows of absent tokens keep whatever they hold: it reaches only outputs that are never stored.
+  /// The rows of absent tokens keep their old contents, which affect only outputs that are never stored.
   __device__ __forceinline__ void gather(const Work& work) {
-    const FusedArguments& arguments = block_.arguments;
+    const GemmArguments& arguments = block_.arguments;
     const int chunk = threadIdx.x % kTokenChunks;
     const int own_token = threadIdx.x % kThreads / kTokenChunks;
     const int tokens_on = min(work.end_token - work.first_token, Block::kTokens) - own_token;
@@ -58,7 +59,7 @@ class TokenGatherer {
       ring_.full().arrive_after_copies();
     }
 
-    // This is `lend_stages`, for a barrier that counts every thread.
+    // This does what `lend_stages` does, but here the barrier expects an arrival from every thread.
 #pragma unroll 1
     for (int lent = block_.stages_outputs(work) ? block_.consumers() : 0; lent > 0; --lent, ring_.advance()) {
       ring_.wait_until_empty();

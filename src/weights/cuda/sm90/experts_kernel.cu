@@ -1,6 +1,6 @@
 // The Hopper kernel for a stack of experts. docs/kernels.md explains its design.
-#include "weights/cuda/gemm/kernels.hpp"
 #include "weights/cuda/sm90/experts_gather.cuh"
+#include "weights/cuda/sm90/kernels.hpp"
 #include "weights/cuda/sm90/wgmma_consumer.cuh"
 #include "weights/cuda/sm90/wgmma_loaders.cuh"
 
@@ -23,14 +23,14 @@ constexpr int expert_consumer_registers(int tokens) {
 
 template <class Code, int Tokens>
 __global__ void __maxnreg__(start_registers<Code>(Tokens))
-    fused_experts(const __grid_constant__ TensorMaps maps, const __grid_constant__ FusedArguments arguments) {
+    fused_experts(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmArguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   using Block = WgmmaBlock<Code, Tokens, true>;
   const Block block{arguments, memory};
   const int loader_warp = block.warp - block.consumers() * layout::kStrips;
   if (block.warp > 0 && loader_warp < 0 && ptx::elect()) block.init_barriers();
   __syncwarp();
-  // In this order, so that the routing is settled for whichever kernel starts next.
+  // The wait comes first, so that the routing is complete before any later kernel can start.
   if (!arguments.groups.is_settled) ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 

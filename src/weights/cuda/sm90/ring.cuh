@@ -1,4 +1,4 @@
-// A ring of stages in shared memory, between warps that fill them and warps that empty them.
+// The ring buffer in shared memory that makes up the pipeline between producer warps and consumer warps.
 #pragma once
 
 #include "base/cuda/ptx/barrier.cuh"
@@ -25,23 +25,23 @@ class Ring {
   __device__ ptx::Barrier full() const { return full_of(stage_); }
   __device__ ptx::Barrier empty() const { return empty_of(stage_); }
 
-  __device__ void wait_until_full() const { full().wait(lap_); }
+  __device__ void wait_until_full() const { full().wait(phase_); }
   __device__ void wait_until_full_with(const Ring& other) const {
-    ptx::wait_for_both(full(), lap_, other.full(), other.lap_);
+    ptx::wait_for_both(full(), phase_, other.full(), other.phase_);
   }
-  __device__ void wait_until_empty() const { empty().wait(lap_ ^ 1); }
+  __device__ void wait_until_empty() const { empty().wait(phase_ ^ 1); }
 
   __device__ void advance() {
     if (++stage_ == stages_) {
       stage_ = 0;
-      lap_ ^= 1;
+      phase_ ^= 1;
     }
   }
 
   __device__ void skip(unsigned stages) {
-    const unsigned laps = (stage_ + stages) / stages_;
-    stage_ += stages - laps * stages_;
-    lap_ ^= laps % 2;
+    const unsigned phases = (stage_ + stages) / stages_;
+    stage_ += stages - phases * stages_;
+    phase_ ^= phases % 2;
   }
 
  private:
@@ -51,7 +51,7 @@ class Ring {
   ptx::SharedAddress barriers_;
   int stages_;
   int stage_ = 0;
-  std::uint32_t lap_ = 0;
+  std::uint32_t phase_ = 0;
 };
 
 }  // namespace welter::cuda

@@ -1,4 +1,4 @@
-// How the copy engine sees x and y: as *boxes* of one step's columns, or one consumer's rows, by a tile's tokens.
+// The TMA descriptors of x and y. TMA moves *boxes*: a tile's tokens by one step's columns, or by one consumer's rows.
 #pragma once
 
 #include <cuda.h>
@@ -7,11 +7,10 @@ namespace welter::cuda {
 
 struct TensorMaps {
   CUtensorMap activations{};
-  /// The engine fills in a row that lies past the last token several times more slowly than it copies one. So the last
-  /// box is cut short, and the rest of its stage keeps whatever it holds: that reaches only outputs that are never
-  /// stored.
+  /// TMA zero-fills a row past the last token several times more slowly than it copies one. So the last box is shorter,
+  /// and the rest of its stage keeps its old contents, which affect only outputs that are never stored.
   CUtensorMap last_activations{};
-  CUtensorMap outputs{};  ///< Set only where `Output::box_tokens` is.
+  CUtensorMap outputs{};  ///< This is set only if `Output::box_tokens` is not 0.
 };
 
 }  // namespace welter::cuda

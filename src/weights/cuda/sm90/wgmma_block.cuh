@@ -1,9 +1,10 @@
-// What all warps of a block of the Hopper kernel share: its memory, its rings and its list of work.
+// What all warps in a block of the Hopper kernel have in common: its shared memory, its rings and its list of work.
 #pragma once
 
 #include "weights/cuda/gemm/fragments.cuh"
 #include "weights/cuda/gemm/work.cuh"
 #include "weights/cuda/sm90/ring.cuh"
+#include "weights/cuda/sm90/widths.hpp"
 
 namespace welter::cuda {
 
@@ -17,23 +18,27 @@ struct WgmmaBlock {
   static constexpr int kOutputBarriers = kActivationBarriers + kMaxActivationStages * Ring::kStageBarrierBytes;
   static constexpr int kTableBarrier = kOutputBarriers + kMaxActivationStages * ptx::Barrier::kBytes;
 
-  const FusedArguments& arguments;
+  const GemmArguments& arguments;
   std::byte* memory;
-  /// The shuffle proves to the compiler that all lanes agree. It keeps the rings in uniform registers only while it
-  /// can prove that of every branch that ends an item's work, and the main loop is an eighth longer when it cannot.
+  /// The shuffle proves to the compiler that all lanes have the same value. The compiler keeps the rings in uniform
+  /// registers only if it can prove this of every branch that ends a work item. Otherwise the main loop is an eighth
+  /// longer.
   const int warp = __shfl_sync(~0U, threadIdx.x / simt::kLanes, 0);
 
   __device__ ptx::SharedAddress address(int offset) const { return ptx::shared_address(memory) + offset; }
   __device__ int consumers() const { return arguments.partition.consumers; }
   __device__ bool is_split() const { return !(Grouped && is_wide(Tokens)) && arguments.partition.split > 1; }
-  __device__ int sharers() const { return is_wide(Tokens) && !Grouped ? arguments.partition.sharers : 1; }
-  __device__ bool multicasts() const { return sharers() > 1; }
+  __device__ int multicast_blocks() const {
+    return is_wide(Tokens) && !Grouped ? arguments.partition.multicast_blocks : 1;
+  }
+  __device__ bool multicasts() const { return multicast_blocks() > 1; }
 
-  /// The grid's x is the rank in a cluster, and y and z together count clusters. With gangs, z counts those.
+  /// The grid's x is the rank in a cluster, and y and z together count clusters. If a cohort has several clusters, z
+  /// counts the cohorts.
   __device__ static int rank() { return blockIdx.x; }
   __device__ static int cluster() { return blockIdx.z * gridDim.y + blockIdx.y; }
-  __device__ int gang() const { return arguments.partition.gang_clusters > 1 ? blockIdx.z : cluster(); }
-  __device__ int place_in_gang() const { return arguments.partition.gang_clusters > 1 ? blockIdx.y : 0; }
+  __device__ int cohort() const { return arguments.partition.cohort_clusters > 1 ? blockIdx.z : cluster(); }
+  __device__ int place_in_cohort() const { return arguments.partition.cohort_clusters > 1 ? blockIdx.y : 0; }
 
   /// Whether the work runs to the end of its rows, so that this block stores its outputs.
   __device__ bool finishes(const Work& work) const { return work.end_step == arguments.matrix.geometry.steps(); }
@@ -51,7 +56,7 @@ struct WgmmaBlock {
   __device__ ptx::Barrier table_landed() const { return {address(kTableBarrier)}; }
   __device__ ptx::Barrier partials_landed() const { return {address(kTableBarrier + ptx::Barrier::kBytes)}; }
 
-  __device__ WeightStage<Code> weight_stage() const { return {consumers(), arguments.shared.slot_bytes}; }
+  __device__ WeightStage<Code> weight_stage() const { return {consumers(), arguments.shared.consumer_bytes}; }
   __device__ int weights_offset(int stage) const {
     return arguments.shared.weights + stage * arguments.shared.stage_bytes;
   }
@@ -59,13 +64,13 @@ struct WgmmaBlock {
     return arguments.shared.activations + stage * kActivationStageBytes;
   }
 
-  /// Setting up a barrier takes some 25 ns, one at a time in a warp. So the consumers' warps but the first share them
-  /// out, while the loaders find their first work.
+  /// Initialising a barrier takes some 25 ns, and a warp does one at a time. So all consumer warps but the first divide
+  /// the barriers among them, while the loaders find their first work.
   __device__ __forceinline__ void init_barriers() const {
     const int warps = consumers() * layout::kStrips;
     const int setters = warps - 1;
     weight_ring().init(setters - warp, setters, Code::kHasTails ? 1 + consumers() : 1, warps * simt::kLanes);
-    activation_ring().init(warp - 1, setters, Grouped ? gathering_threads(Tokens) : 1, sharers() * warps);
+    activation_ring().init(warp - 1, setters, Grouped ? gathering_threads(Tokens) : 1, multicast_blocks() * warps);
     if (is_wide(Tokens) && !is_split()) {
 #pragma unroll 1
       for (int stage = setters - warp; stage < arguments.shared.activation_stages; stage += setters) {
@@ -76,40 +81,41 @@ struct WgmmaBlock {
     if (warp == 2) partials_landed().init(1);
     ptx::publish_barriers();
   }
-  /// Every warp calls the first once. One that uses its partner's barriers then calls the second.
+  /// Every warp calls `wait_for_barriers` once. A warp that uses the barriers of the other block of a multicast pair
+  /// then calls `wait_for_partner`.
   __device__ __forceinline__ void wait_for_barriers() const { ptx::wait_for_threads(0, blockDim.x); }
   __device__ __forceinline__ void wait_for_partner() const {
     if (multicasts()) ptx::cluster_wait();
   }
 
-  /// How far a warp is in the block's work: whole jobs, and then its share from the end backwards. So the part that
-  /// another block has to wait for comes first.
+  /// A warp's position in the block's work. The whole units come first, and then the Stream-K range from its end
+  /// backwards, so that the part which another block waits for is done early.
   struct Cursor {
-    int whole_job;
-    int share_end;
+    int whole_unit;
+    int range_end;
   };
 
-  __device__ Cursor first_cursor() const { return {gang(), arguments.partition.share_start(gang() + 1)}; }
+  __device__ Cursor first_cursor() const { return {cohort(), arguments.partition.range_start(cohort() + 1)}; }
 
   __device__ bool has_work(const Cursor& cursor) const {
-    return cursor.whole_job < arguments.partition.whole_jobs ||
-           cursor.share_end > arguments.partition.share_start(gang());
+    return cursor.whole_unit < arguments.partition.whole_units ||
+           cursor.range_end > arguments.partition.range_start(cohort());
   }
 
   __device__ __forceinline__ Work take_work(Cursor& cursor) const {
     const Partition& partition = arguments.partition;
     const unsigned column_tiles = arguments.matrix.geometry.column_tiles();
-    const bool is_whole = cursor.whole_job < partition.whole_jobs;
-    const int shared_job = is_whole ? 0 : partition.by_column_tiles.divide(cursor.share_end - 1);
-    const int job = is_whole ? cursor.whole_job : partition.whole_jobs + shared_job;
-    Work work = find_work<Tokens, false>(arguments, job * partition.gang_clusters + place_in_gang(), rank());
+    const bool is_whole = cursor.whole_unit < partition.whole_units;
+    const int stream_k_unit = is_whole ? 0 : partition.by_column_tiles.divide(cursor.range_end - 1);
+    const int unit = is_whole ? cursor.whole_unit : partition.whole_units + stream_k_unit;
+    Work work = find_work<Tokens, false>(arguments, unit * partition.cohort_clusters + place_in_cohort(), rank());
     if (is_whole) {
-      cursor.whole_job += partition.gangs;
+      cursor.whole_unit += partition.cohorts;
     } else {
-      const int job_start = shared_job * column_tiles;
-      work.first_step = max(partition.share_start(gang()) - job_start, 0) * layout::kTileSteps;
-      work.end_step = min((cursor.share_end - job_start) * layout::kTileSteps, work.end_step);
-      cursor.share_end = job_start;
+      const int unit_start = stream_k_unit * column_tiles;
+      work.first_step = max(partition.range_start(cohort()) - unit_start, 0) * layout::kTileSteps;
+      work.end_step = min((cursor.range_end - unit_start) * layout::kTileSteps, work.end_step);
+      cursor.range_end = unit_start;
     }
     return work;
   }
@@ -119,9 +125,9 @@ struct WgmmaBlock {
   __device__ __forceinline__ void for_work(const Body& body) const {
     if constexpr (Grouped) {
 #pragma unroll 1
-      for (int item = cluster(); item < arguments.partition.whole_jobs; item += arguments.partition.gangs) {
+      for (int item = cluster(); item < arguments.partition.whole_units; item += arguments.partition.cohorts) {
         const Work work = find_work<Tokens>(arguments, item, rank());
-        if (work.first_token >= work.end_token) break;  // The host knows only a bound on the items.
+        if (work.first_token >= work.end_token) break;  // The host knows only an upper bound on the items.
         body(work);
         __syncwarp();
       }

@@ -38,14 +38,15 @@ class WgmmaConsumer {
     Accumulator<kTokens> accumulator;
     if (continues && chained) partials.take_over(accumulator);
     multiply(work, accumulator);
-    // The activations have come, so the previous kernel is done with the output, the bias and the workspace.
+    // The activations have arrived, so the previous kernel has finished with the output, the bias and the workspace.
     if (block_.is_split()) return reduce_split_k(block_, work, accumulator);
     if (!block_.finishes(work)) return partials.hand_over(accumulator);
     if (continues && !chained) partials.add_earlier_parts(work, accumulator);
     store(work, accumulator);
   }
 
-  /// Each width is a loop of its own. Up to 128 tokens they cost much the same, so there they double.
+  /// Picks the narrowest width that holds the expert's tokens. Each width is a separate loop in the kernel. Widths up
+  /// to 128 tokens cost much the same, so only the powers of two among them are compiled.
   template <int Tokens>
   __device__ __forceinline__ void run_expert(const Work& work) {
     constexpr int kNarrower = Code::kRanked && Tokens > 128 ? Tokens - kExpertWidthStep : Tokens / 2;
@@ -71,14 +72,14 @@ class WgmmaConsumer {
     }
   }
 
-  /// Waits for the work's first tile. What it returns gives a decoder of the ring's current tile.
+  /// Waits for the work's first tile. Returns a function that makes a decoder for the ring's current tile.
   __device__ __forceinline__ auto tile_opener(const Work& work) {
     const layout::Sections& matrix = block_.arguments.matrix;
     const int thread = threadIdx.x % layout::kTileThreads;
-    const layout::DecodeTable table{block_.memory + SharedPlan::kTable, matrix.table.offset_mask};
+    const layout::DecodeTable table{block_.memory + SharedOffsets::kTable, matrix.table.offset_mask};
     const WeightStage<Code> parts = block_.weight_stage();
     const int place = work.row_tile(consumer(), matrix.geometry) - work.row_tile(0, matrix.geometry);
-    // The compiler would work these out again for each tile.
+    // Unless they are pinned, the compiler computes these again for each tile.
     const int low = ptx::pinned(block_.weights_offset(0) + parts.low(place));
     const int codes = ptx::pinned(block_.weights_offset(0) + parts.codes(place));
     const int tail = ptx::pinned(block_.weights_offset(0) + parts.tail(place));
@@ -88,7 +89,7 @@ class WgmmaConsumer {
     if constexpr (Code::kHasTable) block_.table_landed().wait(0);
     weights_.wait_until_full();
     layout::ThreadPalettes palettes{};
-    if constexpr (Code::kRanked) {  // They come with the first tile.
+    if constexpr (Code::kRanked) {  // The palettes arrive with the first tile.
       palettes = simt::load<layout::ThreadPalettes>(stage() + rows, thread / layout::kRowThreads);
     }
     return [=, this] {
@@ -105,7 +106,8 @@ class WgmmaConsumer {
     Decoder decoder = open();
     pin(accumulator);
     ptx::wgmma_fence();
-    // Work that starts with a tile's second step multiplies the first too, since a branch would serialise the products.
+    // Work that starts at a tile's second step multiplies the first step too and discards the result, since a branch
+    // would serialise the wgmma instructions.
     int steps = work.end_step - work.first_column_tile() * layout::kTileSteps;
     const int restart = work.first_step % layout::kTileSteps == 0 ? 0 : steps;
     WeightFragments second;
@@ -127,8 +129,9 @@ class WgmmaConsumer {
     finish_last_tile(steps, second, steps != restart, accumulator);
   }
 
-  /// The same with no product left running from one turn of the loop into the next; the other consumer fills the gap.
-  /// For such a product the assembler reserves registers throughout the kernel, which has none for a third loop.
+  /// Like `multiply`, but no wgmma stays in flight from one iteration to the next; the other consumer fills the gap.
+  /// For a wgmma in flight, ptxas reserves registers throughout the kernel, and there are not enough of them for a
+  /// third such loop.
   template <int Tokens>
   __device__ __forceinline__ void multiply_tile_by_tile(const Work& work, Accumulator<Tokens>& accumulator) {
     const auto open = tile_opener(work);
@@ -186,7 +189,7 @@ class WgmmaConsumer {
     for (int index = 0; index < 4 * kStepSlices; ++index) ptx::pin(fragments.slices[index / 4][index % 4]);
   }
 
-  /// Leaves the step's products running, so that they overlap the decoding of the next step.
+  /// Leaves the step's wgmma instructions in flight, so that they overlap the decoding of the next step.
   template <int Tokens>
   __device__ __forceinline__ void multiply_step(WeightFragments& fragments, bool adds,
                                                 Accumulator<Tokens>& accumulator) {
@@ -235,10 +238,12 @@ class WgmmaConsumer {
   const Block& block_;
   Ring weights_;
   Ring activations_;
-  // The block to which this lane reports that the warp is done with a stage of activations, if to any.
-  const int partner_ = ptx::pinned(lane() >= block_.sharers() ? -1 : block_.multicasts() ? lane() : block_.rank());
+  // The rank of the block that this lane tells when the warp has finished with a stage of activations, or -1.
+  const int partner_ = ptx::pinned(lane() >= block_.multicast_blocks() ? -1
+                                   : block_.multicasts()               ? lane()
+                                                                       : block_.rank());
   const std::uint32_t first_descriptor_ = ptx::activation_descriptor(block_.address(block_.activations_offset(0)));
-  ptx::Barrier in_use_{};  // The `empty` barrier of the activations that running products still read.
+  ptx::Barrier in_use_{};  // This is the `empty` barrier of the stage that the wgmma in flight still reads.
 };
 
 }  // namespace welter::cuda

@@ -1,5 +1,5 @@
 // The fused kernel for Hopper. docs/kernels.md explains its design.
-#include "weights/cuda/gemm/kernels.hpp"
+#include "weights/cuda/sm90/kernels.hpp"
 #include "weights/cuda/sm90/wgmma_consumer.cuh"
 #include "weights/cuda/sm90/wgmma_loaders.cuh"
 
@@ -8,7 +8,7 @@ namespace {
 
 template <class Code, int Tokens>
 __global__ void __maxnreg__(WgmmaWidths::of<Code>().registers(Tokens))
-    fused_wgmma(const __grid_constant__ TensorMaps maps, const __grid_constant__ FusedArguments arguments) {
+    fused_wgmma(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmArguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   const WgmmaBlock<Code, Tokens> block{arguments, memory};
   const int consumer_warps = block.consumers() * layout::kStrips;
@@ -41,7 +41,7 @@ constexpr bool has_width(int tokens) {
 
 WgmmaKernel wgmma_kernel(Layout layout, int tile_tokens) {
   return layout::with_code(layout, [&]<class Code>(Code /*code*/) {
-    return with_tile_tokens<kMaxWgmmaTokens, has_width<Code>>(
+    return with_tile_tokens<kMaxTileTokens, has_width<Code>>(
         tile_tokens, [](auto tokens) { return &fused_wgmma<Code, decltype(tokens)::value>; });
   });
 }

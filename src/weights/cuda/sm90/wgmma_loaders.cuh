@@ -1,6 +1,6 @@
-// The three warps that fill the Hopper kernel's rings. Each waits for something that the others must not wait for:
-// planes for nothing, tails for their offsets, and activations for the previous kernel. With wide tiles, a fourth
-// stores the outputs.
+// The three producer warps that fill the Hopper kernel's rings. They are separate so that none is held up by another's
+// wait: the planes can load at once, the tails wait for their offsets, and the activations wait for the previous
+// kernel. With wide tiles, a fourth warp stores the outputs.
 #pragma once
 
 #include <utility>
@@ -40,13 +40,13 @@ class WgmmaLoader {
           if (loader_warp == kOutputs) storer.store(work, ring);
         }
       }
-      if (block_.is_split()) ptx::cluster_meet();  // The meeting in `reduce_split_k` counts every thread.
+      if (block_.is_split()) ptx::cluster_sync();  // The cluster barrier in `reduce_split_k` counts every thread.
     });
     start();
     if (loader_warp == kActivations && block_.multicasts()) outlive_partner(ring);
   }
 
-  /// Gets memory streaming while the block is still setting up, which takes about a microsecond. One warp calls it.
+  /// Prefetches the first weights into L2 while the block sets up, which takes about a microsecond. One warp calls it.
   __device__ __forceinline__ void prefetch_first_tiles() const {
     constexpr int kTilesAhead = 4;
     auto cursor = block_.first_cursor();
@@ -69,9 +69,10 @@ class WgmmaLoader {
   }
 
  private:
-  enum Job { kPlanes, kTails, kActivations, kOutputs };
+  enum Role { kPlanes, kTails, kActivations, kOutputs };
 
-  /// Each loader calls it before it first uses a barrier, and as late as it can. True the first time.
+  /// Waits until the barriers are initialised. Each loader calls it as late as it can before it first uses one. Returns
+  /// true on the first call.
   __device__ __forceinline__ bool start() {
     if (std::exchange(has_started_, true)) return false;
     block_.wait_for_barriers();
@@ -127,7 +128,7 @@ class WgmmaLoader {
                row_tiles * rows_bytes);
         }
       }
-      __syncwarp();  // No lane may still be waiting for this lap when the stage goes round again.
+      __syncwarp();  // No lane may still be waiting for this phase when the stage is used again.
     }
   }
 
@@ -168,7 +169,7 @@ class WgmmaLoader {
   __device__ __forceinline__ void load_table() const {
     if (Code::kHasTable && ptx::elect()) {
       block_.table_landed().arrive_expecting(matrix_.table.bytes());
-      ptx::bulk_copy(block_.address(SharedPlan::kTable), matrix_.table.entries, matrix_.table.bytes(),
+      ptx::bulk_copy(block_.address(SharedOffsets::kTable), matrix_.table.entries, matrix_.table.bytes(),
                      block_.table_landed(), ptx::cache_policy(false));
     }
   }

@@ -1,7 +1,7 @@
-// How a wide tile's outputs leave the Hopper kernel while its consumers go on to the next item.
+// How the Hopper kernel stores a wide tile's outputs while its consumers go on to the next work item.
 //
 // A consumer's outputs are exactly as large as a stage of activations. So after an item's last step, the loader lends
-// each consumer one stage of that ring. The consumer fills it, and the storer empties it and hands it back.
+// each consumer one stage of that ring. The consumer fills it, and the storing warp empties it and hands it back.
 #pragma once
 
 #include "base/cuda/ptx/bulk_copy.cuh"
@@ -10,13 +10,13 @@
 
 namespace welter::cuda {
 
-/// Where an output lies in a stage whose tokens have `width` values each. This is the copy engine's swizzle.
+/// Returns where an output lies in a stage whose tokens have `width` values each. This is TMA's swizzle.
 __device__ __forceinline__ int staged_offset(int token, int column, int width) {
   const int offset = (token * width + column) * sizeof(Bf16);
   return offset ^ (offset / 128 & (width / 8 - 1)) * 16;
 }
 
-/// The loader's part.
+/// The loader calls this to lend one stage to each consumer.
 __device__ __forceinline__ void lend_stages(int consumers, Ring& ring) {
 #pragma unroll 1
   for (int consumer = 0; consumer < consumers; ++consumer, ring.advance()) {
@@ -32,12 +32,13 @@ __device__ __forceinline__ void fill_stage(std::byte* stage, const ThreadOutputs
   const int column = layout::first_row_of(threadIdx.x % layout::kTileThreads) * Width / layout::kTileRows;
   const int token = threadIdx.x % 4 * 2;
   std::byte* firsts[] = {stage + staged_offset(token, column, Width), stage + staged_offset(token + 1, column, Width)};
-  outputs.for_pairs(accumulator, [&](int square, int second, __nv_bfloat162 pair) {
-    simt::store(firsts[second] + square * 8 * Width * sizeof(Bf16), 0, convert(pair));
+  outputs.for_pairs(accumulator, [&](int fragment, int second, __nv_bfloat162 pair) {
+    simt::store(firsts[second] + fragment * 8 * Width * sizeof(Bf16), 0, convert(pair));
   });
 }
 
-/// A consumer's part. It passes through the others' stages too, so that it cannot miss a lap of a short ring.
+/// A consumer calls this to put its outputs into its stage. It waits on the other consumers' stages too, so that it
+/// cannot miss a phase of a short ring.
 template <class Block, int Tokens>
 __device__ __forceinline__ void stage_outputs(const Block& block, const Work& work,
                                               const Accumulator<Tokens>& accumulator, Ring& ring) {
@@ -63,7 +64,7 @@ __device__ __forceinline__ void stage_outputs(const Block& block, const Work& wo
   pass(block.consumers() - consumer);
 }
 
-/// The storer's part. It is a whole warp.
+/// One warp uses this to copy the staged outputs to global memory.
 template <class Block>
 class OutputStorer {
   static constexpr int kTokens = Block::kTokens;
@@ -71,18 +72,18 @@ class OutputStorer {
  public:
   __device__ OutputStorer(const Block& block, const CUtensorMap& map) : block_(block), map_(map) {}
 
-  /// `ring` is that of the activations.
+  /// `ring` is the ring of activations.
   __device__ __forceinline__ void store(const Work& work, Ring& ring) {
     ring.skip(work.end_step - work.first_step);
     if (!block_.stages_outputs(work)) return;
     if (lane_ == 0 && block_.arguments.output.box_tokens != 0) ptx::prefetch_tensor_map(map_);
 #pragma unroll 1
     for (int consumer = 0; consumer < block_.consumers(); ++consumer, ring.advance()) {
-      block_.outputs_staged(ring.stage()).wait(laps_ >> ring.stage() & 1);
-      laps_ ^= 1U << ring.stage();
+      block_.outputs_staged(ring.stage()).wait(phases_ >> ring.stage() & 1);
+      phases_ ^= 1U << ring.stage();
       empty_stage(block_.activations_offset(ring.stage()), work, (work.first_row_tile + consumer) * layout::kTileRows);
       __syncwarp();
-      ring.empty().arrive_in_block_if(lane_ < block_.sharers(), lane_, block_.consumers() * layout::kStrips);
+      ring.empty().arrive_in_block_if(lane_ < block_.multicast_blocks(), lane_, block_.consumers() * layout::kStrips);
     }
   }
 
@@ -104,7 +105,7 @@ class OutputStorer {
                        work.first_token + token);
       }
     }
-    // What no box can hold.
+    // The tokens that no box covers are stored one value at a time.
     const unsigned columns = (work.end_row - work.first_row) >> halving;
     Bf16* y = output.y + work.first_token * output.stride + first_column;
 #pragma unroll 1
@@ -122,7 +123,7 @@ class OutputStorer {
   const Block& block_;
   const CUtensorMap& map_;
   const int lane_ = threadIdx.x % simt::kLanes;
-  std::uint32_t laps_ = 0;  // For each stage, whether it has held outputs an odd number of times.
+  std::uint32_t phases_ = 0;  // Bit i is set if stage i has held outputs an odd number of times.
 };
 
 }  // namespace welter::cuda

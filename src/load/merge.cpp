@@ -1,4 +1,4 @@
-#include "load/merged.hpp"
+#include "load/merge.hpp"
 
 #include <fmt/ranges.h>
 
@@ -34,9 +34,15 @@ void check_mergeable(const TensorEntry& tensor, const TensorEntry& first, bool i
   }
 }
 
-LinearOptions with_parts(LinearOptions options, const TensorReader& reader, std::span<const std::size_t> tensors) {
-  options.parts = place_tensors(reader, tensors, options.epilogue == Epilogue::swiglu);
-  return options;
+std::vector<PartRows> place_tensors(const TensorReader& reader, std::span<const std::size_t> parts, bool interleaved) {
+  if (parts.empty()) throw Error("a matrix needs at least one tensor");
+  std::vector<std::int64_t> heights;
+  for (const std::size_t part : parts) {
+    const TensorEntry& tensor = reader.tensors().at(part);
+    check_mergeable(tensor, reader.tensors()[parts.front()], interleaved);
+    heights.push_back(static_cast<std::int64_t>(tensor.type.bytes() / sizeof(Bf16) / tensor.type.shape.back()));
+  }
+  return place_parts(heights, interleaved);
 }
 
 }  // namespace
@@ -60,17 +66,6 @@ std::vector<PartRows> place_parts(std::span<const std::int64_t> heights, bool in
   return parts;
 }
 
-std::vector<PartRows> place_tensors(const TensorReader& reader, std::span<const std::size_t> parts, bool interleaved) {
-  if (parts.empty()) throw Error("a matrix needs at least one tensor");
-  std::vector<std::int64_t> heights;
-  for (const std::size_t part : parts) {
-    const TensorEntry& tensor = reader.tensors().at(part);
-    check_mergeable(tensor, reader.tensors()[parts.front()], interleaved);
-    heights.push_back(static_cast<std::int64_t>(tensor.type.bytes() / sizeof(Bf16) / tensor.type.shape.back()));
-  }
-  return place_parts(heights, interleaved);
-}
-
 DenseMatrix read_merged(const TensorReader& reader, std::span<const std::size_t> parts, bool interleaved,
                         const Queue& queue) {
   const std::vector<PartRows> places = place_tensors(reader, parts, interleaved);
@@ -92,7 +87,6 @@ DenseMatrix read_merged(const TensorReader& reader, std::span<const std::size_t>
 
 Linear::Linear(const TensorReader& reader, std::span<const std::size_t> tensors, Layout layout, const Queue& queue,
                const LinearOptions& options)
-    : Linear(read_merged(reader, tensors, options.epilogue == Epilogue::swiglu, queue).view, layout, queue,
-             with_parts(options, reader, tensors)) {}
+    : Linear(read_merged(reader, tensors, options.epilogue == Epilogue::swiglu, queue).view, layout, queue, options) {}
 
 }  // namespace welter

@@ -1,23 +1,23 @@
-// The fused kernels, for the host to launch. `tile_tokens` is a width that the kernel has.
+// The tile of a fused GEMM: how many tokens and rows it may have, and how the host picks the kernel for its width.
 #pragma once
 
 #include <type_traits>
 
-#include "base/cuda/kernel_pointer.hpp"
-#include "weights/cuda/gemm/arguments.hpp"
-#include "weights/cuda/sm90/tensor_maps.hpp"
-
 namespace welter::cuda {
 
-using WgmmaKernel = KernelPointer<TensorMaps, FusedArguments>;
-using MmaKernel = KernelPointer<FusedArguments>;
+/// A *consumer* is a warpgroup of 128 threads that multiplies one row of weight tiles.
+inline constexpr int kMaxConsumers = 4;
 
-WgmmaKernel wgmma_kernel(Layout layout, int tile_tokens);
-WgmmaKernel experts_kernel(Layout layout, int tile_tokens);
+/// A tile's width in tokens is a multiple of the minimum. Each kernel is compiled for only some of those widths.
+inline constexpr int kMinTileTokens = 8;
+inline constexpr int kMaxTileTokens = 320;
 
-/// The second adds up a split of the first.
-MmaKernel mma_kernel(Layout layout, int tile_tokens);
-MmaKernel mma_reduction_kernel(int tile_tokens);
+/// A *wide* tile is bound by arithmetic or by L2 and not by memory, so each unused token in it costs time.
+constexpr bool is_wide(int tile_tokens) { return tile_tokens > 64; }
+
+/// The wide tile of a grouped GEMM. It multiplies only as many tokens as its expert has, rounded up to the step.
+inline constexpr int kWideExpertTokens = 256;
+inline constexpr int kExpertWidthStep = 32;
 
 template <auto Has>
 constexpr bool has_narrower(int tokens) {

@@ -9,7 +9,6 @@
 
 #include "welter/plan.hpp"
 
-#pragma GCC visibility push(default)
 namespace welter {
 
 /// One pass through a model. Two slots take turns: one is read while the other is filled. Events keep a slot from being
@@ -20,10 +19,10 @@ class DecodeAhead {
  public:
   struct Item {
     PackedView matrix;
-    Choice choice;  ///< Of any pipeline but `direct`.
+    Choice choice;  ///< Its pipeline is any but `direct`.
   };
 
-  /// What the two slots take together.
+  /// The size of both slots together.
   static std::size_t slot_bytes(std::span<const Item> order);
 
   /// Starts on the first two matrices of `order`, which is the order in which `use` is expected. `slots` is aligned to
@@ -32,9 +31,9 @@ class DecodeAhead {
   /// Makes the queue wait for the side stream. Later work in the queue may then reuse the slots.
   ~DecodeAhead();
 
-  /// Calls `product` with the matrix's scratch, for it to enqueue `multiply_prepared` in the queue, and then starts on
-  /// what follows. Any order of calls is right; an unexpected one only waits for its decoding.
-  /// Returns false, having done nothing, for a matrix that is not in the order.
+  /// Calls `product` with the matrix's scratch, so that it can enqueue `multiply_prepared` in the queue, and then
+  /// starts on the next matrices. Any order of calls gives the right result; an unexpected call only waits for its
+  /// decoding. Returns false and does nothing if the matrix is not in the order.
   bool use(const PackedView& matrix,
            const std::function<void(std::span<const std::byte> scratch, const Schedule& schedule)>& product);
 
@@ -44,4 +43,3 @@ class DecodeAhead {
 };
 
 }  // namespace welter
-#pragma GCC visibility pop

@@ -4,13 +4,14 @@
 
 #include <algorithm>
 
-#include "weights/cuda/backend.hpp"
-#include "weights/cuda/gemm/kernels.hpp"
+#include "weights/cuda/gemm/grid.hpp"
+#include "weights/cuda/sm90/gemm.hpp"
+#include "weights/cuda/sm90/kernels.hpp"
 
-namespace welter::cuda {
+namespace welter::cuda::sm90 {
 namespace {
 
-/// Found through the runtime, so that the library does not link the driver.
+/// The function is looked up through the runtime, so that the library does not link the driver.
 PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
   static void* const function = [] {
     void* found = nullptr;
@@ -21,7 +22,8 @@ PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-/// Rows of `width` values, one for each token, which the engine moves in boxes with swizzled rows of 64 or 128 bytes.
+/// An array with a row of `width` values for each token. TMA moves it in boxes whose rows are swizzled in 64 or 128
+/// bytes.
 struct TokenRows {
   const Bf16* first;
   std::int64_t stride;
@@ -46,8 +48,9 @@ struct TokenRows {
   }
 };
 
-/// An expert's tokens end anywhere, so its boxes are small. Otherwise the matrix's end cuts the last box short.
-int output_box_tokens(const FusedArguments& arguments, int tile_tokens) {
+/// An expert's tokens can end anywhere, so its boxes are small. In a plain product, TMA clips the last box at the end
+/// of y.
+int output_box_tokens(const GemmArguments& arguments, int tile_tokens) {
   constexpr int kVectorValues = 16 / sizeof(Bf16);
   const Output& output = arguments.output;
   const Groups& groups = arguments.groups;
@@ -58,7 +61,7 @@ int output_box_tokens(const FusedArguments& arguments, int tile_tokens) {
   return groups.rows % layout::kTileRows == 0 ? kMinTileTokens : 0;
 }
 
-TensorMaps tensor_maps(const FusedArguments& arguments, int tile_tokens, Device device) {
+TensorMaps tensor_maps(const GemmArguments& arguments, int tile_tokens, Device device) {
   const DeviceGuard guard(device);
   TensorMaps maps;
   if (arguments.groups.token_ends == nullptr) {
@@ -72,13 +75,6 @@ TensorMaps tensor_maps(const FusedArguments& arguments, int tile_tokens, Device 
     maps.outputs = y.map(output_width(layout::kTileRows, output.epilogue), output.box_tokens);
   }
   return maps;
-}
-
-/// Spreads the clusters over y and z, each of which has a limit.
-dim3 grid_of(int cluster_blocks, const Partition& partition) {
-  const int layers = partition.gang_clusters > 1 ? partition.gangs : ceil_div(partition.gangs, 65535);
-  return {static_cast<unsigned>(cluster_blocks), static_cast<unsigned>(ceil_div(partition.clusters(), layers)),
-          static_cast<unsigned>(layers)};
 }
 
 }  // namespace
@@ -96,29 +92,21 @@ int largest_cluster(Device device) {
   return std::clamp(blocks, 1, kMaxSplit);
 }
 
-void launch_fused(FusedArguments arguments, const Schedule& schedule, const Queue& queue) {
+void launch_gemm(GemmArguments arguments, const Schedule& schedule, const Queue& queue) {
   const Partition& partition = arguments.partition;
   const int cluster = partition.blocks_per_item();
-  LaunchShape shape{grid_of(cluster, partition), block_threads(schedule), arguments.shared.total_bytes};
-
-  if (schedule.kernel == Kernel::wgmma) {
-    shape.clustered = cluster > 1;
-    shape.pdl = schedule.pdl;
-    const GpuProperties& gpu = gpu_properties(queue.device);
-    if (const int most = partition.most_blocks_on_an_sm(gpu.multiprocessors); shape.pdl && most != 0) {
-      shape.shared_bytes = std::max(shape.shared_bytes, gpu.shared_bytes_per_multiprocessor / (most + 1));
-    }
-    arguments.output.box_tokens = output_box_tokens(arguments, schedule.tile_tokens);
-    const bool is_grouped = arguments.groups.token_ends != nullptr;
-    if (is_grouped && is_wide(schedule.tile_tokens)) shape.threads += gathering_threads(schedule.tile_tokens);
-    launch((is_grouped ? experts_kernel : wgmma_kernel)(arguments.matrix.layout, schedule.tile_tokens), shape, queue,
-           tensor_maps(arguments, schedule.tile_tokens, queue.device), arguments);
-    return;
+  LaunchShape shape{grid_of(cluster, partition), block_threads(partition.consumers), arguments.shared.total_bytes};
+  shape.clustered = cluster > 1;
+  shape.pdl = schedule.pdl;
+  const GpuProperties& gpu = gpu_properties(queue.device);
+  if (const int most = partition.most_blocks_on_an_sm(gpu.multiprocessors); shape.pdl && most != 0) {
+    shape.shared_bytes = std::max(shape.shared_bytes, gpu.shared_bytes_per_multiprocessor / (most + 1));
   }
-  launch(mma_kernel(arguments.matrix.layout, schedule.tile_tokens), shape, queue, arguments);
-  if (partition.split > 1) {
-    launch(mma_reduction_kernel(schedule.tile_tokens), {grid_of(1, partition), shape.threads}, queue, arguments);
-  }
+  arguments.output.box_tokens = output_box_tokens(arguments, schedule.tile_tokens);
+  const bool is_grouped = arguments.groups.token_ends != nullptr;
+  if (is_grouped && is_wide(schedule.tile_tokens)) shape.threads += gathering_threads(schedule.tile_tokens);
+  launch((is_grouped ? experts_kernel : wgmma_kernel)(arguments.matrix.layout, schedule.tile_tokens), shape, queue,
+         tensor_maps(arguments, schedule.tile_tokens, queue.device), arguments);
 }
 
-}  // namespace welter::cuda
+}  // namespace welter::cuda::sm90

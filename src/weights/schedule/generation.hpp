@@ -1,0 +1,87 @@
+// All that scheduling must know about a generation of GPUs and its GEMM kernel. Each generation has one file here,
+// sm80.cpp or sm90.cpp, and its kernels are in the folder of the same name in weights/cuda/.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string_view>
+
+#include "weights/cuda/gemm/arguments.hpp"
+
+namespace welter {
+
+/// The reason why a schedule cannot run, or nothing if it can.
+using Objection = std::optional<std::string_view>;
+
+/// The constants of the cost model that differ between kernels, in microseconds.
+struct KernelCosts {
+  double busy_us_per_token;     ///< How long each token of a consumer's tile keeps the SM busy.
+  double latency_us_per_token;  ///< How long each token takes if the consumer has the SM to itself.
+  double split_us;              ///< The fixed cost of adding up a split-K.
+};
+
+class Generation {
+ public:
+  struct Traits {
+    Kernel kernel;
+    /// With clusters, the kernel can multicast, and adds up a split-K in shared memory and not in the workspace.
+    bool has_clusters;
+    /// With persistent blocks, it can also run Stream-K.
+    bool has_persistent_blocks;
+    bool has_pdl;
+    /// Without a ring of their own, activations are loaded in the same stages as the weights.
+    bool has_activation_ring;
+    /// Each part of a split-K is a multiple of this many steps.
+    int split_unit_steps;
+    /// The rule cuts the tokens into many tiles only if those are at least this wide.
+    int narrowest_of_many_tiles;
+    KernelCosts costs;
+  };
+
+  explicit Generation(const Traits& own_traits) : traits(own_traits) {}
+  Generation(const Generation&) = delete;
+  Generation& operator=(const Generation&) = delete;
+  virtual ~Generation() = default;
+
+  // What the kernel can do. `layout` is the one that it multiplies from, after any first step of the pipeline.
+  [[nodiscard]] virtual Objection objection_to_gpu(const GpuProperties& gpu) const = 0;
+  /// Checks the limits that are this kernel's own. `objection_to` checks those that all kernels have.
+  [[nodiscard]] virtual Objection objection_to_schedule(Layout layout, const Schedule& schedule) const = 0;
+  [[nodiscard]] virtual bool has_tile_width(Layout layout, int tile_tokens) const = 0;
+  [[nodiscard]] virtual int block_threads(int consumers) const = 0;
+  /// The registers that each thread has at launch.
+  [[nodiscard]] virtual int registers(Layout layout, int tile_tokens) const = 0;
+
+  // This generation's part of the built-in rule.
+  [[nodiscard]] virtual Pipeline fastest_pipeline(Layout resident, std::int64_t tokens) const = 0;
+  /// The depth of the ring of activations that suits the rest of `schedule`, or 0 if there is no such ring.
+  [[nodiscard]] virtual int activation_stages(const MatrixInfo& matrix, Schedule schedule,
+                                              const GpuProperties& gpu) const = 0;
+  /// A direct schedule that needs no workspace, for `tokens` that are spread over `groups` experts.
+  [[nodiscard]] virtual Schedule grouped_schedule(const MatrixInfo& experts, std::int64_t tokens, int groups,
+                                                  const GpuProperties& gpu) const = 0;
+
+  // These two call CUDA.
+  /// The device's properties, limited to what this process may use of it.
+  [[nodiscard]] virtual GpuProperties usable_properties(Device device) const = 0;
+  virtual void launch(const cuda::GemmArguments& arguments, const Schedule& schedule, const Queue& queue) const = 0;
+
+  const Traits traits;
+};
+
+const Generation& sm80();
+const Generation& sm90();
+
+/// The newest comes first.
+inline std::array<const Generation*, 2> all_generations() { return {&sm90(), &sm80()}; }
+
+/// The generation that this kernel belongs to.
+const Generation& generation_of(Kernel kernel);
+
+/// The newest generation whose kernel this GPU runs.
+const Generation& generation_of(const GpuProperties& gpu);
+
+/// The properties that schedules are chosen for. Throws if the GPU does not exist or is too old.
+const GpuProperties& scheduled_gpu(Device device);
+
+}  // namespace welter

@@ -1,0 +1,124 @@
+// The limits and heuristics of Hopper's wgmma kernels.
+#include <algorithm>
+
+#include "base/gpu.hpp"
+#include "weights/cuda/sm90/gemm.hpp"
+#include "weights/schedule/generation.hpp"
+#include "weights/schedule/launch_config.hpp"
+
+namespace welter {
+namespace {
+
+/// The kernel decodes the weights again for every tile of tokens. Past this many tokens, `huffman`'s table look-ups
+/// cost more than transcoding once.
+constexpr std::int64_t kMostHuffmanTokens = 4096;
+
+constexpr KernelCosts kCosts{.busy_us_per_token = 0.00139, .latency_us_per_token = 0.00036, .split_us = 0.45};
+
+/// Routing is uneven, so a narrow tile holds several times an expert's average.
+int expert_tile_tokens(std::int64_t tokens, int groups) {
+  const std::int64_t busiest = std::min(tokens, ceil_div<std::int64_t>(4 * tokens, groups));
+  return busiest <= 16 ? 16 : busiest <= 32 ? 32 : busiest <= 64 ? 64 : cuda::kWideExpertTokens;
+}
+
+class Sm90 final : public Generation {
+ public:
+  Sm90()
+      : Generation({.kernel = Kernel::wgmma,
+                    .has_clusters = true,
+                    .has_persistent_blocks = true,
+                    .has_pdl = true,
+                    .has_activation_ring = true,
+                    .split_unit_steps = 1,
+                    .narrowest_of_many_tiles = 64,
+                    .costs = kCosts}) {}
+
+  [[nodiscard]] Objection objection_to_gpu(const GpuProperties& gpu) const override {
+    if (gpu.compute_capability != 90) return "the wgmma kernel runs only on Hopper";
+    return std::nullopt;
+  }
+
+  [[nodiscard]] Objection objection_to_schedule(Layout layout, const Schedule& schedule) const override {
+    const cuda::WgmmaWidths widths = cuda::wgmma_widths(layout);
+    if (!widths.has(schedule.tile_tokens)) {
+      return "tile_tokens must be a power of two from 8 to 256, or another width that this layout's kernel has";
+    }
+    if (schedule.tile_rows > widths.most_consumers(schedule.tile_tokens) * layout::kTileRows) {
+      return "the tile needs more registers than an SM has";
+    }
+    if (schedule.activation_stages < 2 || schedule.activation_stages > cuda::kMaxActivationStages) {
+      return "activation_stages must be from 2 to 16";
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] bool has_tile_width(Layout layout, int tile_tokens) const override {
+    return cuda::wgmma_widths(layout).has(tile_tokens);
+  }
+
+  [[nodiscard]] int block_threads(int consumers) const override { return cuda::sm90::block_threads(consumers); }
+
+  [[nodiscard]] int registers(Layout layout, int tile_tokens) const override {
+    return cuda::wgmma_widths(layout).registers(tile_tokens);
+  }
+
+  [[nodiscard]] Pipeline fastest_pipeline(Layout resident, std::int64_t tokens) const override {
+    return resident == Layout::huffman && tokens > kMostHuffmanTokens ? Pipeline::palette_transcode : Pipeline::direct;
+  }
+
+  /// The ring shrinks until it fits in shared memory, but fewer than four stages are a last resort.
+  [[nodiscard]] int activation_stages(const MatrixInfo& matrix, Schedule schedule,
+                                      const GpuProperties& gpu) const override {
+    const int fewest = schedule.stages <= 3 ? 3 : 4;
+    const int for_narrow_tile = schedule.tile_tokens <= 32 || schedule.stages > 3 ? 6 : 4;
+    schedule.activation_stages =
+        cuda::is_wide(schedule.tile_tokens) ? std::min(2 * schedule.stages, 8) : for_narrow_tile;
+    while (schedule.activation_stages > fewest && objection_to(matrix, schedule, gpu)) --schedule.activation_stages;
+    return schedule.activation_stages;
+  }
+
+  /// Only the GPU knows the routing, so this goes by the average number of tokens of an expert.
+  [[nodiscard]] Schedule grouped_schedule(const MatrixInfo& experts, std::int64_t tokens, int groups,
+                                          const GpuProperties& gpu) const override {
+    Schedule schedule{.kernel = traits.kernel,
+                      .tile_tokens = expert_tile_tokens(tokens, groups),
+                      .tile_rows = 2 * layout::kTileRows,
+                      .stages = 3,
+                      .activation_stages = 4,
+                      .pdl = true};
+    const bool is_wide = cuda::is_wide(schedule.tile_tokens);
+    if (!is_wide) {
+      // Split-K pays only for a few small experts, which would leave many SMs idle.
+      constexpr int kMostParts = 4;
+      constexpr int kLeastPartTiles = 4;
+      const int items = configure_launch(experts, tokens, groups, schedule).partition.items();
+      const int long_parts = layout::geometry_of(experts).column_tiles() / kLeastPartTiles;
+      schedule.split =
+          std::max(std::min({gpu.multiprocessors / items, long_parts, kMostParts, gpu.largest_cluster}), 1);
+    }
+    // One block can use all of an SM's memory bandwidth, unless it has Huffman codewords to look up.
+    const int blocks_on_an_sm = !is_wide && experts.layout == Layout::huffman ? 2 : 1;
+    if (schedule.split == 1) schedule.blocks = gpu.multiprocessors * blocks_on_an_sm;
+    while (schedule.stages > 2 && objection_to(experts, schedule, gpu)) --schedule.stages;
+    return schedule;
+  }
+
+  [[nodiscard]] GpuProperties usable_properties(Device device) const override {
+    GpuProperties gpu = gpu_properties(device);
+    if constexpr (cuda::kBuilt) gpu.largest_cluster = cuda::sm90::largest_cluster(device);
+    return gpu;
+  }
+
+  void launch(const cuda::GemmArguments& arguments, const Schedule& schedule, const Queue& queue) const override {
+    if constexpr (cuda::kBuilt) cuda::sm90::launch_gemm(arguments, schedule, queue);
+  }
+};
+
+}  // namespace
+
+const Generation& sm90() {
+  static const Sm90 generation;
+  return generation;
+}
+
+}  // namespace welter
