@@ -4,6 +4,7 @@
 
 #include "base/synthetic.hpp"
 #include "welter/error.hpp"
+#include "welter/matrix.hpp"
 
 namespace welter {
 namespace {

@@ -6,6 +6,7 @@
 #include "bench/cublas_control.hpp"
 #include "support/on_device.hpp"
 #include "weights/linear/product.hpp"
+#include "weights/matrix/decode.hpp"
 
 namespace welter::bench {
 namespace {

@@ -4,6 +4,7 @@
 
 #include "support/matrices.hpp"
 #include "support/reference.hpp"
+#include "weights/matrix/decode.hpp"
 
 namespace welter::testing {
 namespace {
