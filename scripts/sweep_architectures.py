@@ -21,7 +21,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import welter.torch as wt
 from welter.generate.decoder import cache_argument
-from welter.torch.models import find_slots
+from welter.torch.models import find_packable
 
 LARGE_SHARE = 0.01
 MOST_PARAMETERS = 60_000_000
@@ -69,7 +69,7 @@ def small_config(model_type: str) -> transformers.PreTrainedConfig:
 
 
 def weights_left(model_type: str) -> set[str] | None:
-    """The kinds of weight that are a large share of the model and have no slot, or None if it cannot be built."""
+    """The kinds of weight that are a large share of the model and cannot be packed, or None if it cannot be built."""
     is_causal = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     try:
         with torch.device("meta"):
@@ -77,10 +77,10 @@ def weights_left(model_type: str) -> set[str] | None:
             model = auto.from_config(transformers.AutoConfig.for_model(model_type))
     except Exception:  # It has no default configuration, or needs another library.
         return None
-    slots, counts = find_slots(model), defaultdict(int)
+    packable, counts = find_packable(model), defaultdict(int)
     for name, weight in model.named_parameters():
         owner, _, attribute = name.rpartition(".")
-        if name not in slots and weight.dim() > 1:
+        if name not in packable and weight.dim() > 1:
             counts[f"{type(model.get_submodule(owner)).__name__}.{attribute}"] += weight.numel()
     return {kind for kind, count in counts.items() if count > LARGE_SHARE * model.num_parameters()}
 

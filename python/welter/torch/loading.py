@@ -66,7 +66,7 @@ class Loader:
 
         def read(name: str) -> Tensor | None:
             stored = self.stored.get(name) or self.stored.get(name.removeprefix(f"{prefix}."))
-            if stored is None or stored.shape != self.packer.slots[name].weight.shape:
+            if stored is None or stored.shape != self.packer.selected[name].weight.shape:
                 return None
             return stored.read(_first_gpu_or_cpu(device_map)).bfloat16()
 
@@ -85,7 +85,7 @@ class Loader:
                 f"{name} is {tuple(value.shape)} in the checkpoint, but the model's configuration makes it "
                 f"{tuple(shape)}"
             )
-        if name in self.packer.slots:
+        if name in self.packer.selected:
             value = self.packer.parameter_for(name, value)
         elif isinstance(placeholder, nn.Parameter) or is_sharded(placeholder):
             value = nn.Parameter(value, value.is_floating_point())

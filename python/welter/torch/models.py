@@ -23,7 +23,7 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 logger = logging.getLogger("welter")
 
 
-class Slot(NamedTuple):
+class Packable(NamedTuple):
     """A parameter that its module multiplies by, or looks rows up in."""
 
     module: nn.Module
@@ -37,14 +37,14 @@ class Slot(NamedTuple):
         return getattr(self.module, self.attribute)
 
 
-def _slots_in_pytorch(module: nn.Module) -> list[Slot]:
+def _find_in_pytorch(module: nn.Module) -> list[Packable]:
     is_known = isinstance(module, nn.Linear) or (isinstance(module, nn.Embedding) and module.max_norm is None)
     # A weight that is computed on each access is not among the module's parameters.
-    return [Slot(module, "weight")] if is_known and module._parameters.get("weight") is not None else []
+    return [Packable(module, "weight")] if is_known and module._parameters.get("weight") is not None else []
 
 
-# Each gives the slots of the modules that it knows. A library with other kinds of layer adds one.
-SLOT_FINDERS: list[Callable[[nn.Module], list[Slot]]] = [_slots_in_pytorch]
+# Each finds the packable weights of the modules that it knows. A library with other kinds of layer adds one.
+FINDERS: list[Callable[[nn.Module], list[Packable]]] = [_find_in_pytorch]
 
 
 class ModelPacker:
@@ -55,17 +55,15 @@ class ModelPacker:
 
     def __init__(self, model: nn.Module, options: Options, tied: Mapping[str, str] | None = None) -> None:
         check_sharding(model, options)
-        self.model, self.options, every_slot = model, options, find_slots(model)
-        self.slots = {name: slot for name, slot in every_slot.items() if _is_selected(name, options)}
-        if options.batch_invariant and any(slot.is_experts for slot in self.slots.values()):
+        self.model, self.options, packable = model, options, find_packable(model)
+        self.selected = {name: entry for name, entry in packable.items() if _is_selected(name, options)}
+        if options.batch_invariant and any(entry.is_experts for entry in self.selected.values()):
             raise ValueError("batch_invariant=True does not cover packed experts: leave them out with only=")
-        if options.only and not self.slots:
-            raise ValueError(
-                f"only={list(options.only)} matches no weight; their names are like {list(every_slot)[:3]}"
-            )
+        if options.only and not self.selected:
+            raise ValueError(f"only={list(options.only)} matches no weight; their names are like {list(packable)[:3]}")
 
-        # The packer knows each tensor by one name, that of the first selected slot that holds it.
-        parameters = dict(model.named_parameters(remove_duplicate=False))
+        # The packer knows each tensor by one name, the first of its names that is selected.
+        parameters = dict(nn.Module.named_parameters(model, remove_duplicate=False))  # Wrappers may rename theirs.
         names_of = defaultdict(list)
         for name, parameter in parameters.items():
             names_of[parameters.get((tied or {}).get(name, name), parameter)].append(name)
@@ -73,7 +71,7 @@ class ModelPacker:
         self.holders: dict[str, set[tuple[nn.Module, str]]] = {}  # By that name, each module and attribute with it.
         weights, other_bytes = {}, 0
         for tensor, names in names_of.items():
-            first = next((name for name in names if name in self.slots), None)
+            first = next((name for name in names if name in self.selected), None)
             if first is None:
                 other_bytes += tensor.nbytes
                 continue
@@ -82,47 +80,47 @@ class ModelPacker:
                 (model.get_submodule(path), own) for path, _, own in (each.rpartition(".") for each in names)
             }
             looks_up = [isinstance(module, nn.Embedding) for module, _ in self.holders[first]]
-            slot = self.slots[first]
-            on_host = slot.is_experts and options.host_experts
-            weights[first] = Weight(tensor.shape, not all(looks_up), any(looks_up), slot.transposed, on_host=on_host)
+            entry = self.selected[first]
+            on_host = entry.is_experts and options.host_experts
+            weights[first] = Weight(tensor.shape, not all(looks_up), any(looks_up), entry.transposed, on_host=on_host)
             if tensor.is_meta:  # A library that is about to load the model looks at the modules' classes first.
                 self._adapt(first)
 
         self._merges = dict(self._find_merges()) if options.merge and not options.unpacks else {}
         self._packer = Packer(options, weights, self._merges, other_bytes)
-        self._stand_ins: dict[str, nn.Parameter] = {}  # What merged projections hold until their siblings have come.
+        self._interim: dict[str, nn.Parameter] = {}  # What merged projections hold until their siblings have come.
         self._replacements: dict[str, Tensor] = {}
 
     def measure(self, read: Callable[[str], Tensor | None]) -> None:
         """As `Packer.measure`. Only weights that the model holds in BF16 are read."""
-        self._packer.measure(lambda name: read(name) if _is_bf16(weight := self.slots[name].weight) else weight)
+        self._packer.measure(lambda name: read(name) if _is_bf16(weight := self.selected[name].weight) else weight)
 
     def bytes_per_element(self, name: str, placeholder: Tensor) -> float:
         """An estimate, for dividing a model between devices before it is loaded."""
-        if name not in self.slots or not _is_bf16(placeholder):
+        if name not in self.selected or not _is_bf16(placeholder):
             return placeholder.element_size()
-        if self.slots[name].is_experts and self.options.host_experts:
+        if self.selected[name].is_experts and self.options.host_experts:
             return 0
         return BYTES_PER_WEIGHT[self._packer.planned_layout(self._first_names[name])]
 
     def keep_apart(self) -> None:
         """Merges no more projections."""
-        self._replace_stand_ins(self._packer.keep_apart())
+        self._replace_interim(self._packer.keep_apart())
 
     def parameter_for(self, name: str, values: Tensor) -> nn.Parameter:
-        """What the caller is to put in this slot. Of a sharded weight, both are this process's part."""
+        """What the caller is to install under this name. Of a sharded weight, both are this process's part."""
         name = self._first_names[name]
         results = self._packer.pack(name, values)
         parameter = _as_parameter(results.pop(name))
         if self._packer.is_waiting(name):
-            self._stand_ins[name] = parameter
-        self._replace_stand_ins(results)
+            self._interim[name] = parameter
+        self._replace_interim(results)
         self._adapt(name)
         return parameter
 
     def pack_in_place(self, name: str) -> None:
-        """Packs the weight that is in this slot, for every module that holds it."""
-        weight = self.slots[name].weight
+        """Packs the weight that the model has under this name, for every module that holds it."""
+        weight = self.selected[name].weight
         if is_sharded(weight):
             part = nn.Parameter(local_part(weight).detach(), weight.requires_grad)
             parameter = sharded_like(self.parameter_for(name, part), weight)
@@ -143,33 +141,33 @@ class ModelPacker:
 
     def _find_merges(self) -> Iterator[tuple[Merge, merge.Candidate]]:
         # Merging would untie a tied weight, and a projection that two parents share can be in only one matrix.
-        free = {self.slots[name].module: name for name, holders in self.holders.items() if len(holders) == 1}
+        free = {self.selected[name].module: name for name, holders in self.holders.items() if len(holders) == 1}
         for candidate in merge.find_candidates(self.model):
             if len(free.keys() & candidate.members) == len(candidate.members):
                 yield Merge(tuple(map(free.pop, candidate.members)), candidate.swiglu), candidate
 
-    def _replace_stand_ins(self, results: dict[str, Tensor]) -> None:
+    def _replace_interim(self, results: dict[str, Tensor]) -> None:
         """A caller may ask for several parameters before it installs any, so a replacement may have to wait."""
         self._replacements |= results
-        for name in [name for name in self._replacements if self.slots[name].weight is self._stand_ins[name]]:
-            old, new = self._stand_ins.pop(name), _as_parameter(self._replacements.pop(name))
+        for name in [name for name in self._replacements if self.selected[name].weight is self._interim[name]]:
+            old, new = self._interim.pop(name), _as_parameter(self._replacements.pop(name))
             if not isinstance(old, PackedTensor):
                 vars(new).update(vars(old))  # transformers marks the parameters that it has loaded.
-            setattr(self.slots[name].module, self.slots[name].attribute, new)
+            setattr(self.selected[name].module, self.selected[name].attribute, new)
 
     def _adapt(self, name: str) -> None:
         """Has a weight's modules call the packed products by the shortest way. They keep their identity and hooks."""
-        slot = self.slots[name]
+        entry = self.selected[name]
         for module, _ in self.holders[name]:
             merge.separate(module)
             if self.options.unpacks:
                 module._load_state_dict_pre_hooks.pop("welter", None)  # type: ignore[call-overload]
             else:
                 thaw_when_replaced(module)
-            if type(module) in (nn.Linear, PackedLinear) and _is_bf16(slot.weight):
+            if type(module) in (nn.Linear, PackedLinear) and _is_bf16(entry.weight):
                 module.__class__ = nn.Linear if self.options.unpacks else PackedLinear
-        if slot.adapt is not None:
-            slot.adapt(slot.module, self.options)
+        if entry.adapt is not None:
+            entry.adapt(entry.module, self.options)
 
 
 def compress(
@@ -207,7 +205,7 @@ def compress(
     if any(_is_selected(name, options) for name in offloaded):
         raise ValueError("an offloaded weight cannot be packed again: give these options to from_pretrained instead")
     packer = ModelPacker(model, options)
-    packer.measure(lambda name: packer.slots[name].weight)
+    packer.measure(lambda name: packer.selected[name].weight)
     for name in packer.holders:
         packer.pack_in_place(name)
     packer.finish()
@@ -231,13 +229,13 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(weight.nbytes for weight in held_weights(model))
 
 
-def find_slots(model: nn.Module) -> dict[str, Slot]:
+def find_packable(model: nn.Module) -> dict[str, Packable]:
     """Every parameter that could be packed, under each of its names."""
     return {
-        f"{prefix}.{slot.attribute}".removeprefix("."): slot
+        f"{prefix}.{entry.attribute}".removeprefix("."): entry
         for prefix, module in model.named_modules(remove_duplicate=False)
-        for find in SLOT_FINDERS
-        for slot in find(module)
+        for find in FINDERS
+        for entry in find(module)
     }
 
 
@@ -255,7 +253,7 @@ def _as_parameter(values: Tensor) -> nn.Parameter:
 
 
 def _log_summary(model: nn.Module, options: Options, was_asked: bool) -> None:
-    every_slot = find_slots(model)
+    packable = find_packable(model)
     packed_count = original_bytes = packed_bytes = 0
     ordinary_bytes: Counter[str] = Counter()
     for name, parameter in model.named_parameters():
@@ -265,7 +263,7 @@ def _log_summary(model: nn.Module, options: Options, was_asked: bool) -> None:
             original_bytes += 2 * weight.numel()
             packed_bytes += weight.nbytes
         else:
-            ordinary_bytes[_why_ordinary(name, weight, every_slot, options)] += weight.nbytes
+            ordinary_bytes[_why_ordinary(name, weight, packable, options)] += weight.nbytes
     rest = ", ".join(f"{size / 1e6:,.2f} MB {reason}" for reason, size in ordinary_bytes.most_common()) or "nothing"
     # Worth a warning if much of what was asked for stays as it was.
     unexpected_bytes = ordinary_bytes.total() - ordinary_bytes[_NOT_SELECTED]
@@ -281,8 +279,8 @@ def _log_summary(model: nn.Module, options: Options, was_asked: bool) -> None:
 _NOT_SELECTED = "outside only="
 
 
-def _why_ordinary(name: str, weight: Tensor, every_slot: dict[str, Slot], options: Options) -> str:
-    if name not in every_slot:
+def _why_ordinary(name: str, weight: Tensor, packable: dict[str, Packable], options: Options) -> str:
+    if name not in packable:
         return "of norms, biases and other layers"
     if not _is_selected(name, options):
         return _NOT_SELECTED

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 from transformers.pytorch_utils import Conv1D
 
-from welter.torch.models import SLOT_FINDERS, Slot
+from welter.torch.models import FINDERS, Packable
 from welter.torch.packer import Options
 from welter.torch.routing import Routing
 from welter.torch.sharding import local_part
@@ -50,14 +50,18 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     return routing.combine(x, top_k_weights).to(hidden_states.dtype)
 
 
-def _find_slots(module: Any) -> list[Slot]:
+def _find_packable(module: Any) -> list[Packable]:
     if all(hasattr(module, name) for name in ("has_gate", "is_transposed", "config")):  # The convention for experts.
-        return [Slot(module, name, bool(module.is_transposed), True, _choose_forward) for name in _stacks_of(module)]
+        return [
+            Packable(module, name, bool(module.is_transposed), True, _choose_forward) for name in _stacks_of(module)
+        ]
     names, transposed = _OWN_FORWARD.get(type(module).__name__, ((), False))
     if isinstance(module, Conv1D):
         names, transposed = ("weight",), True
     is_experts = not isinstance(module, Conv1D)
-    return [Slot(module, name, transposed, is_experts) for name in names if module._parameters.get(name) is not None]
+    return [
+        Packable(module, name, transposed, is_experts) for name in names if module._parameters.get(name) is not None
+    ]
 
 
 def _stacks_of(experts: Any) -> dict[str, Tensor]:
@@ -77,4 +81,4 @@ def _choose_forward(experts: Any, options: Options) -> None:
 
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)
-SLOT_FINDERS.append(_find_slots)
+FINDERS.append(_find_packable)
