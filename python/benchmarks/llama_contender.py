@@ -11,10 +11,11 @@ import torch
 import torch._inductor.config
 
 import welter.torch as wt
+from forced_plan import forced_plan
 from llama import build, convert, llama_config
 from llama_step import Replayer, Step
 from welter import _core
-from welter.torch.plans import forced_plan, multiplied_on
+from welter.torch.plans import multiplied_on
 
 torch.set_grad_enabled(False)
 torch._dynamo.config.recompile_limit = 64

@@ -4,7 +4,6 @@
 #include <nanobind/stl/string_view.h>
 
 #include "binding.hpp"
-#include "load/budget.hpp"
 
 namespace welter::python {
 namespace {
@@ -38,14 +37,6 @@ void bind_matrices(nb::module_& module) {
       [](Address weights, std::int64_t out_features, std::int64_t in_features, std::string_view layout,
          const Queue& queue) {
         return measure({pointer_at<const Bf16>(weights), out_features, in_features}, parse_layout(layout), queue);
-      },
-      "weights"_a, "out_features"_a, "in_features"_a, "layout"_a, "queue"_a, WithoutGil());
-  module.def(
-      "resident_bytes",
-      [](Address weights, std::int64_t out_features, std::int64_t in_features, std::string_view layout,
-         const Queue& queue) {
-        return resident_bytes({pointer_at<const Bf16>(weights), out_features, in_features}, parse_layout(layout),
-                              Unpacked::plain, queue);
       },
       "weights"_a, "out_features"_a, "in_features"_a, "layout"_a, "queue"_a, WithoutGil());
 }

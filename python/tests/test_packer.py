@@ -178,6 +178,13 @@ def test_a_budget_that_experts_cannot_meet_is_refused_with_the_least_that_would_
     assert wt.weight_bytes(load(least)) == least
 
 
+def test_a_budget_counts_the_matrices_that_grow_for_batch_invariance():
+    model = small_model(hidden_size=16, intermediate_size=24, head_dim=4)
+    bf16_bytes = wt.weight_bytes(model)
+    least = least_budget(lambda memory: wt.compress(model, memory=memory, batch_invariant=True))
+    assert wt.weight_bytes(wt.compress(model, memory=least, batch_invariant=True)) == least > bf16_bytes
+
+
 def test_a_served_matrix_has_room_to_grow_unless_a_budget_needs_it():
     def spare_bytes(model):
         return [each._storage.handle.untyped_storage().nbytes() - each.nbytes for each in model.parameters()]

@@ -5,6 +5,8 @@ import functools
 import json
 import re
 import subprocess
+from pathlib import Path
+from runpy import run_path
 
 import pytest
 import torch
@@ -25,8 +27,8 @@ from support import (
 from welter import _core, cli
 from welter.torch import _ahead, native
 from welter.torch.matrix import Matrix, hooked
-from welter.torch.plans import forced_plan
 
+forced_plan = run_path(Path(__file__).parents[1] / "benchmarks" / "forced_plan.py")["forced_plan"]
 WIDE = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
 PIPELINES = ["full-decode", "exponent-decode", "palette-transcode"]
 

@@ -28,7 +28,7 @@ class Claim(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """A matrix's bytes in each layout, or in BF16 where a layout would not shrink it."""
+    """A matrix's bytes in each layout, or in BF16 where it would stay as it is."""
 
     palette: int
     huffman: int

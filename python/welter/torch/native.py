@@ -47,13 +47,11 @@ def encode(weight: Tensor, layout: str) -> tuple[Tensor, _core.MatrixInfo]:
     return allocations[-1], info
 
 
-def resident_bytes(weight: Tensor, layout: str) -> int:
-    """What `weight` would take: packed, or as it is if that gains nothing."""
-    if weight.numel() == 0:
-        return 0
+def measure(weight: Tensor, layout: str) -> _core.MatrixInfo:
+    """What `encode` would give, found without packing anything."""
     weight = weight.contiguous()
     out_features, in_features = weight.shape
-    return _core.resident_bytes(weight.data_ptr(), out_features, in_features, layout, queue_on(weight.device))
+    return _core.measure(weight.data_ptr(), out_features, in_features, layout, queue_on(weight.device))
 
 
 def _lend(size_bytes: int, cuda_index: int) -> tuple[int, Tensor]:

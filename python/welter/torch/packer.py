@@ -186,7 +186,12 @@ class Packer:
             return Sizes(values.nbytes, values.nbytes)
         weight = self._weights[matrix.names[0]]
         rows = Packing(tuple(values.shape), weight.transposed, weight.paired).matrix_of(values.detach().contiguous())
-        return Sizes(native.resident_bytes(rows, "palette"), native.resident_bytes(rows, "huffman"))
+        infos = (native.measure(rows, layout) for layout in Sizes._fields)
+        return Sizes(*(info.packed_bytes if self._is_kept(info, weight) else rows.nbytes for info in infos))
+
+    def _is_kept(self, info: _core.MatrixInfo, weight: Weight) -> bool:
+        # Only Welter's own products can promise batch invariance.
+        return info.is_worth_packing or weight.forced or self.options.batch_invariant
 
     def _pack_matrix(self, matrix: Merge, parts: list[Tensor]) -> list[Tensor]:
         weight, values = self._weights[matrix.names[0]], _joined(parts, matrix.interleaved)
@@ -196,11 +201,10 @@ class Packer:
         else:
             layout = budget.choose(matrix.names, lambda: self._sizes(matrix, values))
 
-        forced = weight.forced or self.options.batch_invariant  # Only Welter's own products can promise that.
         packed = None
         if _can_pack(values) and not self.options.unpacks:
             packed = self._encoded(values, layout, weight, merged=len(parts) > 1)
-        if packed is None or not (forced or packed._storage.info.is_worth_packing):
+        if packed is None or not self._is_kept(packed._storage.info, weight):
             return [_unpacked(part) for part in parts]
 
         if weight.on_host:
