@@ -63,7 +63,7 @@ def _text_parser(command: str, max_new_tokens: int) -> argparse.ArgumentParser:
     add("--max-new-tokens", type=_at_least(1, int), default=max_new_tokens, metavar="N", help="default: %(default)s")
     add("--temperature", type=_at_least(0, float), metavar="T", help="default: 0, the likeliest token")
     add("--top-k", type=_at_least(0, int), metavar="K", help="sample among the K likeliest tokens; 0 is all")
-    add("--top-p", type=_share, metavar="P", help="sample among the likeliest tokens that add up to P")
+    add("--top-p", type=_probability, metavar="P", help="sample among the likeliest tokens that add up to P")
     add("--model-defaults", action="store_true", help="take the defaults from the model's generation config")
     add("--seed", type=int, default=0, metavar="N", help="for sampling; default: 0")
     add("--layout", choices=("auto", *_core.LAYOUTS), default="auto")
@@ -147,7 +147,7 @@ def _at_least(minimum: int, parse: Callable[[str], float]) -> Callable[[str], fl
     return number
 
 
-def _share(text: str) -> float:
+def _probability(text: str) -> float:
     if not 0 < float(text) <= 1:
         raise argparse.ArgumentTypeError(f"{text} is not a number above 0 and at most 1")
     return float(text)

@@ -1,5 +1,6 @@
 """Packing a model as `from_pretrained` loads it, through transformers' registries. Importing this registers it."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -116,9 +117,9 @@ class _Converter(WeightConverter):
             sources, targets = list(inner._original_source_patterns), list(inner._original_target_patterns)
             super().__init__(sources, targets, inner.operations)
             self.scope_prefix, self.base_model_prefix = inner.scope_prefix, inner.base_model_prefix
-        self.force_cpu = True  # `read` moves what transformers reads.
+        self.force_cpu = True  # So transformers leaves what it reads on the CPU, and `read` moves it.
         self.inner = inner
-        self.quantizer = _Uncopied(quantizer)
+        self.quantizer: Any = weakref.ref(quantizer)  # transformers deep-copies a converter for each parameter.
         self.device = torch.device("cpu")
         self.stored_shape: torch.Size | None = None
 
@@ -126,9 +127,9 @@ class _Converter(WeightConverter):
         return (source_key, "welter") if self.inner is None else super().rename_source_key(source_key)
 
     def add_tensor(self, target_key: str, source_key: str, source_pattern: str, future: Any) -> None:
-        stored = self.quantizer.value.loader.stored.get(source_key)
+        stored = self.quantizer().loader.stored.get(source_key)
         self.stored_shape = None if stored is None else stored.shape
-        placeholder = _placeholder(self.quantizer.value.loader.model, target_key)
+        placeholder = _placeholder(self.quantizer().loader.model, target_key)
         is_stacked = any(isinstance(operation, MergeModulelist) for operation in self.operations)
         index = len(self.collected_tensors.get(source_pattern, ())) if is_stacked else None
 
@@ -143,7 +144,7 @@ class _Converter(WeightConverter):
         super().add_tensor(target_key, source_key, source_pattern, read)
 
     def convert(self, layer_name: str, model: Any = None, **kwargs: Any) -> dict[str, Tensor]:
-        quantizer = self.quantizer.value
+        quantizer = self.quantizer()
         is_for_disk = get_device(quantizer.device_map, layer_name) == "disk"
         target = _placeholder(model, layer_name)
         if (
@@ -181,16 +182,6 @@ class _Converter(WeightConverter):
             kwargs["loading_info"].mismatched_keys.add((name, tensor.shape, shape))
             del values[name]
         return values
-
-
-class _Uncopied:
-    """A reference that survives `deepcopy`: transformers copies a converter for each parameter."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Uncopied":
-        return self
 
 
 def _placeholder(model: Any, name: str) -> Tensor | None:
