@@ -67,7 +67,8 @@ def test_a_pipeline_loads_with_its_transformer_packed(device, max_shard_size, tm
     assert packed_names(packed.transformer) and (image(packed) == image(reference)).all()
 
     packed.vae.save_pretrained(tmp_path / "bundle" / "vae")
-    assert not (tmp_path / "bundle" / "welter.manifest").exists()
+    assert not welter.inspect(tmp_path / "bundle/vae/diffusion_pytorch_model.safetensors")["is_bundle"]
+    assert welter.verify(tmp_path / "bundle")
     assert_same_weights(load(tmp_path / "bundle" / "transformer"), reference.transformer)
 
 

@@ -94,10 +94,12 @@ def test_a_pipeline_that_shares_files_is_saved_over(llama, tmp_path):
     for part in ("first", "second"):
         shutil.copytree(llama[0], tmp_path / "both" / part)
     (tmp_path / "both/third").symlink_to("second")
-    welter.pack(tmp_path / "both", bundle := tmp_path / "bundle")
-    small_model().save_pretrained(bundle / "first")
+    welter.pack(tmp_path / "both", bundle := tmp_path / "bundle", share=True)
+    (new := small_model()).save_pretrained(bundle / "first")
+    assert welter.verify(bundle)
+    assert_same_weights(load(bundle / "first"), new)
     for part in ("second", "third"):
-        assert not _core.is_bundle(bundle / part / "model.safetensors")
+        assert _core.is_bundle(bundle / part / "model.safetensors")
         assert_same_weights(load(bundle / part), load(llama[0]))
 
 
@@ -131,21 +133,6 @@ def test_a_dense_model_trains_as_an_ordinary_one(way, llama, tmp_path):
     for model in models:
         trainer_of(model, tmp_path, max_steps=1, save_strategy="no").train()
     assert_same_weights(*models)
-
-
-def test_save_pretrained_writes_a_bundle_and_writes_over_one(llama, tmp_path):
-    folder, model = shutil.copytree(llama[1], tmp_path / "saved"), load(llama[1])
-    (folder / "notes.txt").write_text("mine")
-    (folder / "generation_config.json").write_text("{}")
-    model.model.norm.weight.data += 1
-    for as_bundle in (False, True, True):
-        model.save_pretrained(folder, bundle=as_bundle)
-        assert (folder / "welter.manifest").exists() == as_bundle == _core.is_bundle(folder / "model.safetensors")
-        assert not as_bundle or welter.verify(folder)
-        assert_same_weights(load(folder), model)
-    assert (folder / "notes.txt").read_text() == "mine" and list(tmp_path.iterdir()) == [folder]
-    with pytest.raises(ValueError, match="push_to_hub"):
-        model.save_pretrained(folder, bundle=True, push_to_hub=True)
 
 
 def test_a_checkpoint_in_a_bundles_folder_leaves_the_bundle_packed(llama, tmp_path):

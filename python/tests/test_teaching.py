@@ -7,10 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import safetensors
 import safetensors.numpy
 import torch
+from transformers import AutoModelForCausalLM
 
 import welter
 import welter.torch as wt
@@ -64,6 +66,45 @@ print(type(LlamaForCausalLM.from_pretrained(sys.argv[1]).lm_head.weight).__name_
 """
     result = run("-c", code, llama[1])
     assert result.stdout.split() == ["PackedTensor"], result.stderr
+
+
+def test_every_reader_that_was_not_taught_stops_and_says_what_to_do(llama, packed, tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    model = AutoModelForCausalLM.from_pretrained(llama[0])
+    model.config.save_pretrained(tmp_path / "pickled")
+    torch.save(model.state_dict(), tmp_path / "pickled/pytorch_model.bin")
+    welter.pack(tmp_path / "pickled", in_place=True)
+    model.save_pretrained(tmp_path / "sharded", bundle=True, max_shard_size="1MB")
+    peft.get_peft_model(model, peft.LoraConfig()).save_pretrained(tmp_path / "adapter", bundle=True)
+    diffusers.AutoencoderKL(block_out_channels=(32,)).save_pretrained(tmp_path / "vae", bundle=True)
+    readers = [
+        f"safetensors.safe_open('{packed}/w.safetensors', 'np')",
+        f"safetensors.torch.load(open('{packed}/w.safetensors', 'rb').read())",
+        f"torch.load('{packed}/w.pt')",
+        f"torch.load('{packed}/w.pt', weights_only=False)",
+        f"load('{llama[1]}')",
+        "load('sharded', ignore_mismatched_sizes=True)",
+        f"load('sharded', config='{llama[0]}', ignore_mismatched_sizes=True)",
+        "load('pickled')",
+        f"peft.PeftModel.from_pretrained(load('{llama[0]}'), 'adapter', ignore_mismatched_sizes=True)",
+        "diffusers.AutoencoderKL.from_pretrained('vae', ignore_mismatched_sizes=True)",
+        "diffusers.AutoencoderKL.from_single_file('vae/diffusion_pytorch_model.safetensors', config='vae')",
+    ]
+    code = """
+import sys, traceback, diffusers, peft, safetensors.torch, torch, transformers
+load = transformers.AutoModelForCausalLM.from_pretrained
+for reader in sys.argv[1:]:
+    try:
+        eval(reader)
+        print("went on:", reader)
+    except Exception:
+        message = traceback.format_exc().lower()
+        if not all(advice in message for advice in ("import welter", "welter run", "welter unpack")):
+            print("gave no advice:", reader, message)
+assert not [name for name in sys.modules if name.startswith("welter")]
+"""
+    result = run("-c", code, *readers, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 
 def test_torch_load_takes_a_packed_file_in_any_form(packed):

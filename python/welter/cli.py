@@ -194,13 +194,15 @@ def _with_hub_names_downloaded(arguments: list[str]) -> list[str]:
         return arguments
     options = vars(parsed)
     paths = [value for value in others if value == "-" or not value.startswith("-")]
+    is_in_place = "--in-place" in others
     if command in ("pack", "unpack"):
-        if len(paths) != 2 or "--in-place" in others or (paths[1] != "-" and os.path.lexists(paths[1])):
+        is_taken = any(path != "-" and os.path.lexists(path) for path in paths[1:])
+        if is_taken or len(paths) != (1 if is_in_place else 2) or (is_in_place and command == "pack"):
             return arguments  # Either there is nothing to download, or the native program has a mistake to report.
         paths = paths[:1]
 
     revision = (options.pop("--revision") or [None])[-1] if command == "pack" else None
-    for path in paths:
+    for path in () if is_in_place else paths:
         if revision is not None or _hub.is_repository_name(path):
             others[others.index(path)] = paths[0] = str(_hub.resolve(path, revision))
     for option in models:

@@ -1,17 +1,20 @@
 """`save_pretrained` in transformers, diffusers and PEFT: writing a bundle, and writing over one."""
 
 import contextlib
+import fcntl
+import os
+import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
-import welter
 from welter import _core
-from welter._hub import BaseArgument
+from welter._hub import BaseArgument, resolve_bases
 from welter._methods import is_mark, without_mark
+
+_STAGING_PREFIX = ".welter-partial-save-"
 
 
 def save_pretrained(
@@ -35,15 +38,20 @@ def save_pretrained(
         raise ValueError("bundle=True rules out push_to_hub=True: save the bundle, then upload its folder")
     folder = Path(save_directory).resolve()
     with _as_an_ordinary_model(model, kwargs.get("state_dict") is not None):
-        distributed = torch.distributed
-        is_first = not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0
-        writes_here = kwargs.get("is_main_process", True) and is_first
-        outer = next((path for path in (folder, *folder.parents) if (path / "welter.manifest").is_file()), None)
-        if writes_here and outer and (outer == folder or any(map(_core.is_bundle, folder.rglob("*.safetensors")))):
-            _unpack_in_place(outer)
-        result = original(model, save_directory, *args, **kwargs)
-        if writes_here and bundle:
-            welter.pack(folder, in_place=True, base=base)
+        if not (bundle or _holds_a_bundle(folder)):
+            return original(model, save_directory, *args, **kwargs)
+        if kwargs.get("distributed_checkpoint"):
+            raise ValueError("distributed_checkpoint=True neither writes a bundle nor replaces one: use another folder")
+        if kwargs.get("push_to_hub"):
+            kwargs.setdefault("repo_id", Path(save_directory).name)
+        bases = resolve_bases(base)
+        folder.mkdir(parents=True, exist_ok=True)
+        with _staging(_place_with_room(model, folder) if bundle else folder) as staged:
+            if hasattr(model, "create_or_update_model_card") and (folder / "README.md").is_file():
+                shutil.copyfile(folder / "README.md", staged / "README.md")  # PEFT adds to the card that it finds.
+            result = original(model, str(staged), *args, **kwargs)
+            if kwargs.get("is_main_process", True) and any(staged.iterdir()):  # The other ranks write nothing.
+                _core.save_files(staged, folder, list(_stale_files(staged, folder)), bundle, bases, 0)
     return result
 
 
@@ -68,14 +76,50 @@ def _as_an_ordinary_model(model: Any, has_state_dict: bool) -> Iterator[None]:
         model.barrier_after_gathered_checkpoint_save(getattr(config, "distributed_config", None))
 
 
-def _unpack_in_place(folder: Path) -> None:
-    welter.update(folder)  # An edited model card must not keep a model from being saved.
-    plain = folder.with_name(f"{folder.name}.unpacked")
-    welter.unpack(folder, plain)
-    for file in [path for path in plain.rglob("*") if path.is_file() and not path.is_symlink()]:
-        place = folder / file.relative_to(plain)
-        if place.is_symlink():  # As into the Hub's cache, whose blobs stay as they are.
-            place.unlink()
-        shutil.move(file, place)
-    shutil.rmtree(plain)
-    (folder / "welter.manifest").unlink()
+def _holds_a_bundle(folder: Path) -> bool:
+    """A pipeline's component is a part of the bundle around it, and a new checkpoint beside a bundle's files is not."""
+    weights = [*folder.glob("*.safetensors"), *folder.glob("*.bin")]
+    return (folder / "welter.manifest").exists() or any(map(_core.packed_kind, weights))
+
+
+def _place_with_room(model: Any, folder: Path) -> Path:
+    """`folder`, unless it lacks room for both forms of the weights and the folder for temporary files has more."""
+    parts = vars(model).values() if hasattr(model, "components") else [model]
+    weights = (weight for part in parts if hasattr(part, "parameters") for weight in part.parameters())
+    needed_bytes = 2 * sum(weight.numel() * weight.dtype.itemsize for weight in weights)
+    elsewhere = Path(tempfile.gettempdir())
+    return (
+        folder if shutil.disk_usage(folder).free >= min(needed_bytes, shutil.disk_usage(elsewhere).free) else elsewhere
+    )
+
+
+@contextlib.contextmanager
+def _staging(place: Path) -> Iterator[Path]:
+    """An empty, private folder in `place`. It first clears those of killed saves, whose locks nobody holds."""
+    for other in place.glob(f"{_STAGING_PREFIX}*"):
+        with contextlib.suppress(OSError), (other / "lock").open("r+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.fstat(lock.fileno()).st_size > 0:  # An empty one is about to be locked.
+                shutil.rmtree(other)
+    with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=place) as root, Path(root, "lock").open("w") as lock:
+        with contextlib.suppress(OSError):  # Some network file systems have no locks. Their folders are never cleared.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock.truncate(1)
+        Path(root, "files").mkdir()
+        yield Path(root, "files")
+
+
+def _stale_files(staged: Path, folder: Path) -> Iterator[str]:
+    """The shards and the index of the weights that are being replaced, which a loader might prefer to the new ones."""
+    for inner in {file.parent.relative_to(staged) for file in staged.rglob("*") if file.is_file()}:
+        written = {file.name for file in (staged / inner).iterdir()}
+        replaced = set(map(_unsharded_name, written))
+        for file in (folder / inner).glob("*"):
+            if file.name not in written and _unsharded_name(file.name) in replaced and not file.is_dir():
+                yield str(inner / file.name)
+
+
+def _unsharded_name(name: str) -> str:
+    """For `model.fp16-00001-of-00002.safetensors` and `model.safetensors.index.fp16.json`, `model.fp16.safetensors`."""
+    name = re.sub(r"-\d{5}-of-\d{5}(?=.*\.(safetensors|bin)$)", "", name)
+    return re.sub(r"\.(safetensors|bin)\.index(\..+)?\.json$", r"\2.\1", name)

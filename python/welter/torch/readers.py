@@ -129,7 +129,7 @@ def _is_packed(source: Any) -> bool:
         last_bytes = source.read()
         source.seek(start)
         return last_bytes == _LAST_BYTES
-    return isinstance(source, str | os.PathLike) and Path(source).is_file() and _core.is_bundle(source)
+    return isinstance(source, str | os.PathLike) and _core.packed_kind(source) is not None
 
 
 @contextlib.contextmanager
