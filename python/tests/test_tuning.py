@@ -180,6 +180,19 @@ def test_decoding_ahead_changes_no_bit(pipeline, monkeypatch):
 
 
 @pytest.mark.gpu
+@torch.no_grad()
+def test_an_exact_product_stays_out_of_another_models_pass(monkeypatch):
+    model = wt.compress(small_model(**WIDE).cuda(), "huffman", decode_ahead=True)
+    wt.use_plan(forced_plan(model, 64, "full-decode", 16))
+    plain = torch.nn.Linear(4096, 64, dtype=torch.bfloat16, device="cuda")  # Too few rows for a fused exact product.
+    exact, x = wt.PackedLinear.from_linear(plain, exact=True), activations(64, 4096, device="cuda")
+    from_slots = watch_passes(monkeypatch)
+    with wt.decoding_ahead(model):
+        assert_same_bits(exact(x), plain(x))
+    assert not from_slots
+
+
+@pytest.mark.gpu
 def test_the_compiled_step_of_generate_decodes_ahead(monkeypatch):
     model = wt.compress(small_model(**WIDE).cuda(), "huffman", merge=True, decode_ahead=True)
     prompts = torch.arange(6, device="cuda").view(2, 3)

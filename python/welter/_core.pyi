@@ -128,12 +128,7 @@ class ExactSchedules:
     def set(self, tokens: int, has_bias: bool, parts: int) -> None: ...
     def find(self, tokens: int, has_bias: bool) -> int | None: ...
 
-class Linear:
-    def __init__(
-        self, info: MatrixInfo, data: int, scheduler: Scheduler, mode: Mode, swiglu: bool, exact: ExactSchedules | None
-    ) -> None: ...
-    def schedule(self, tokens: int, has_bias: bool = False) -> Schedule: ...
-    def ahead(self, tokens: int) -> Choice | None: ...
+class _Multiplier:
     def workspace_bytes(self, x: int, tokens: int, x_stride: int, bias: int) -> int | None:
         """None for an exact product that no kernel adds in PyTorch's order."""
     def multiply(
@@ -148,6 +143,13 @@ class Linear:
         stream: int,
         threads: int,
     ) -> None: ...
+
+class Linear(_Multiplier):
+    def __init__(
+        self, info: MatrixInfo, data: int, scheduler: Scheduler, mode: Mode, swiglu: bool, exact: ExactSchedules | None
+    ) -> None: ...
+    def schedule(self, tokens: int, has_bias: bool = False) -> Schedule: ...
+    def ahead(self, tokens: int) -> Choice | None: ...
     def multiply_grouped(
         self,
         token_ends: int,
@@ -179,20 +181,7 @@ def combine_rows(
 def is_launched_alike(captured: MatrixInfo, matrix: MatrixInfo) -> bool: ...
 def successor(held: MatrixInfo, next: MatrixInfo) -> MatrixInfo: ...
 
-class LayerInPass:
-    def workspace_bytes(self, x: int, tokens: int, x_stride: int, bias: int) -> int: ...
-    def multiply(
-        self,
-        x: int,
-        y: int,
-        tokens: int,
-        x_stride: int,
-        bias: int,
-        workspace: int,
-        workspace_bytes: int,
-        stream: int,
-        threads: int,
-    ) -> None: ...
+class LayerInPass(_Multiplier): ...
 
 class Pass:
     def __init__(

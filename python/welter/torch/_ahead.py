@@ -33,8 +33,8 @@ class Pass:
         return self._native
 
     def layer_for(self, matrix: Matrix, tokens: int, linear: _core.Linear) -> _core.LayerInPass | None:
-        """The hook that sends a product through this pass."""
-        native = self.native_for(matrix.device, tokens)
+        """The hook that sends a product through this pass. Only a fast product follows a plan."""
+        native = self.native_for(matrix.device, tokens) if matrix.mode == "fast" else None
         return None if native is None else native.layer(linear)
 
     def finish(self) -> None:
