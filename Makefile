@@ -4,7 +4,7 @@
 #   make              build/welter, build/libwelter.so, and the Python package in .venv
 #   make demo         pack a real model, verify it and generate from it (MODEL=DIR for your own)
 #   make test         every test; those that need a GPU skip without one
-#   make lint         clang-format, clang-tidy, ruff and mypy
+#   make lint         clang-format, clang-tidy, ruff, mypy and the import linter
 #   make format       rewrite the sources as `make lint` wants them
 #   make sanitize     the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make sanitize-part one folder of src/ under them: PART, or the one whose turn it is at this commit
@@ -104,6 +104,7 @@ lint: configure .venv/.test-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/python scripts/tidy.py build
 
 format: .venv/.test-installed
