@@ -15,6 +15,7 @@ SECOND_CHOICE = "distilbert/distilgpt2"  # For a mirror of the Hub that lacks th
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "vllm_ci: the few tests of the vLLM plugin that CI has time for")
 
 
 def pytest_runtest_setup(item):
@@ -88,6 +89,8 @@ def private_vllm(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in settings.items():
             patch.setenv(name, value)
+        # vLLM would start a Python for each architecture, only to import its class.
+        patch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
         yield
 
 

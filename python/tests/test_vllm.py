@@ -1,11 +1,9 @@
 """The plugin in the real vLLM, judged by transformers' BF16 model. `make test-vllm` runs this."""
 
-import abc
 import gc
-import importlib
 import inspect
+import json
 import logging
-import pkgutil
 import shutil
 
 import pytest
@@ -62,7 +60,9 @@ def test_each_rank_packs_its_merged_slices_of_real_weights(real_cut, ranks, tmp_
         assert weight_bytes < 0.87 * wt.weight_bytes(reference) / ranks  # Layouts pad 576 columns to 640.
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "gemma3_text", "phi3", "gpt2"])
+@pytest.mark.parametrize(
+    "architecture", [pytest.param("qwen2", marks=pytest.mark.vllm_ci), "gemma3_text", "phi3", "gpt2"]
+)
 def test_other_architectures(architecture, tmp_path):
     reference = small_model(architecture, **({"n_positions": 128} if architecture == "gpt2" else {}))
     with engine(save_and_pack(reference, tmp_path)[1]) as llm:
@@ -98,15 +98,18 @@ def test_compiled_graphs_from_the_cache_serve_other_weights(tmp_path, monkeypatc
     assert compilation_counter.num_aot_artifacts_loaded > loaded_before
 
 
-def test_a_lora_adapter_applies(llama, tmp_path):
+@pytest.mark.parametrize("base", ["bundle", "ordinary"])
+def test_a_lora_adapter_applies_packed_or_not(base, llama, tmp_path):
     import peft
     from vllm.lora.request import LoRARequest
 
     config = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
     reference = peft.get_peft_model(load(llama[0]), config)
-    reference.save_pretrained(tmp_path)
-    with engine(llama[1], enable_lora=True, max_lora_rank=8) as llm:
-        assert_same_logits(llm, reference, lora_request=LoRARequest("adapter", 1, str(tmp_path)))
+    adapters = save_and_pack(reference, tmp_path)
+    options = {"enable_lora": True, "max_lora_rank": 8, "additional_config": {"welter": {}}}
+    with engine(llama[base == "bundle"], **options) as llm:
+        for number, folder in enumerate(adapters, 1):
+            assert_same_logits(llm, reference, lora_request=LoRARequest(folder.name, number, str(folder)))
         assert_same_logits(llm, load(llama[0]))
 
 
@@ -137,11 +140,11 @@ def test_layers_that_a_model_treats_in_its_own_way(tmp_path, monkeypatch):
 
 
 def test_a_bf16_model_is_packed_a_layer_at_a_time(llama, tmp_path, monkeypatch):
-    from welter.integrations.vllm import _model
+    from welter.torch.packer import Packer
 
-    most_alive, pack_weight = [], _model.pack_weight
+    most_alive = []
 
-    def counting(weight, *args, **kwargs):
+    def counting(*args, pack=Packer.pack):
         gc.collect()
         most_alive.append(
             sum(
@@ -149,10 +152,10 @@ def test_a_bf16_model_is_packed_a_layer_at_a_time(llama, tmp_path, monkeypatch):
                 for found in gc.get_objects()
             )
         )
-        return pack_weight(weight, *args, **kwargs)
+        return pack(*args)
 
     earlier = {id(found) for found in gc.get_objects() if type(found).__name__ == "ModelWeightParameter"}
-    monkeypatch.setattr(_model, "pack_weight", counting)
+    monkeypatch.setattr(Packer, "pack", counting)
     with engine(llama[0], "huffman", quantization="welter") as llm:
         assert_same_logits(llm, load(llama[0]))
         ((packed, _),) = weights_of(llm, tmp_path)
@@ -197,7 +200,7 @@ def test_our_norm_replaces_the_compilers_without_a_warning(tmp_path, monkeypatch
 
     calls, logged = [], []
     monkeypatch.setattr(_core, "add_rms_norm", lambda *args, run=_core.add_rms_norm: calls.append(run(*args)))
-    monkeypatch.setattr("welter.integrations.vllm._model.Packer._has_pdl", lambda _: True)
+    monkeypatch.setattr("welter.integrations.vllm.model._has_pdl", lambda _: True)
     monkeypatch.setattr(logging.getLogger("vllm.ir.op"), "filters", [logged.append])
     reference, native = small_model("qwen3"), {"fused_add_rms_norm": ["native"]}
     with engine(save_and_pack(reference, tmp_path)[1], enforce_eager=False, ir_op_priority=native) as llm:
@@ -233,7 +236,7 @@ def test_our_norm_reaches_a_model_on_transformers_code(llama, monkeypatch):
 def test_only_a_plain_sum_is_joined_to_its_norm(add, variance_size, joined):
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    from welter.integrations.vllm._norm import join_sums_to_norms
+    from welter.integrations.vllm.norm import join_sums_to_norms
 
     def layers(x, residual, weight):
         for _ in range(2):
@@ -256,7 +259,7 @@ def test_dummy_weights_load(llama, tmp_path):
 
 
 def test_swiglu_moves_into_the_product_only_where_it_is_all_that_follows(llama, monkeypatch):
-    from welter.integrations.vllm._model import Packer
+    from welter.integrations.vllm.model import ModelPacker
 
     def forward(self, x):
         both = self.gate_up_proj(x)
@@ -265,12 +268,12 @@ def test_swiglu_moves_into_the_product_only_where_it_is_all_that_follows(llama, 
         y = self.down_proj(activation(both) + 0 * both[..., :256])
         return y[0] if self.down_proj.return_bias else y
 
-    def adopt_with_one_changed(packer, model, adopt=Packer.adopt):
+    def with_one_changed(packer, config, model, initialise=ModelPacker.__init__):
         mlp = model.model.layers[1].mlp
         mlp.forward = forward.__get__(mlp)
-        return adopt(packer, model)
+        initialise(packer, config, model)
 
-    monkeypatch.setattr(Packer, "adopt", adopt_with_one_changed)
+    monkeypatch.setattr(ModelPacker, "__init__", with_one_changed)
     with engine(llama[1]) as llm:
         (layers,) = llm.apply_model(lambda model: model.model.layers)
         assert [layer.mlp.gate_up_proj.weight._storage.packing.paired for layer in layers] == [True, False]
@@ -280,7 +283,7 @@ def test_swiglu_moves_into_the_product_only_where_it_is_all_that_follows(llama, 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
 def test_reloaded_weights_answer_as_a_fresh_engine_does(architecture, tmp_path):
     """From dummy weights, as a trainer starts, to larger ones, and then to ones that fit where those were."""
-    from welter.integrations.vllm._graphs import Watch
+    from welter.integrations.vllm.graphs import Watch
 
     model = with_outliers(small_model(architecture, initializer_range=0.05, tie_word_embeddings=False), 0.01)
     first = save_and_pack(model, tmp_path / "first")
@@ -300,6 +303,25 @@ def test_reloaded_weights_answer_as_a_fresh_engine_does(architecture, tmp_path):
         assert_same_bits(centred_logits(llm), fresh)
 
 
+def test_weights_that_grow_a_little_stay_in_their_slab(tmp_path):
+    """As a few steps of training would leave them. This is the first reload, so only the load can have left room."""
+    from welter.integrations.vllm.graphs import Watch
+
+    def sizes_of(model):
+        return [weight._storage.nbytes for weight in model.parameters() if isinstance(weight, wt.PackedTensor)]
+
+    model = with_outliers(small_model(hidden_size=1024, intermediate_size=2048, num_attention_heads=16), 0.01)
+    first = save_and_pack(model, tmp_path / "first")[1]
+    with engine(first) as llm:
+        watch, (before,) = Watch(), llm.apply_model(sizes_of)
+        second = save_and_pack(with_outliers(model, 0.0007), tmp_path / "second")[1]
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
+        (after,) = llm.apply_model(sizes_of)
+        assert max(new - old for new, old in zip(after, before, strict=True)) > 512  # More than alignment leaves.
+        assert not watch.has_moved(ranks_share_graphs=False)
+        assert_same_logits(llm, model)
+
+
 CHANGES = {
     "row": lambda layer: layer.weight.data[3].copy_(torch.randint(1 << 14, (256,)).short().view(torch.bfloat16)),
     "data": lambda layer: setattr(layer.weight, "data", torch.ones(256, 256, dtype=torch.bfloat16)),
@@ -308,7 +330,7 @@ CHANGES = {
 
 
 def test_no_change_to_a_weight_goes_unseen_by_graphs(llama):
-    from welter.integrations.vllm._graphs import Watch
+    from welter.integrations.vllm.graphs import Watch
 
     with engine(llama[1]) as llm:
         (layer,) = llm.apply_model(lambda model: model.model.layers[0].mlp.down_proj)
@@ -371,42 +393,6 @@ def test_a_delta_is_served_with_a_base_that_has_moved(llama, tmp_path):
         assert_same_logits(llm, tuned)
 
 
-def test_our_classes_have_every_method_that_this_vllm_demands():
-    """Also those that only a GPU's runner would create."""
-    package = importlib.import_module("welter.integrations.vllm")
-    modules = [
-        importlib.import_module(each.name)
-        for each in pkgutil.walk_packages(package.__path__, "welter.integrations.vllm.")
-    ]
-    classes = [each for module in modules for _, each in inspect.getmembers(module, inspect.isclass)]
-    ours = [each for each in classes if isinstance(each, abc.ABCMeta) and each.__module__.startswith("welter.")]
-    assert len(ours) >= 8
-    assert not {each.__name__: each.__abstractmethods__ for each in ours if inspect.isabstract(each)}
-
-
-def test_an_older_vllm_is_refused_by_its_number(llama, monkeypatch):
-    monkeypatch.setattr("vllm.__version__", "0.31.2")
-    with pytest.raises(welter.Error, match=r"needs vLLM 0\.32 to .*0\.31\.2"), engine(llama[1]):
-        pass
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"layout": "zip"}, "unknown layout 'zip'"),
-        ({"additional_config": {"welter": {"layuot": "huffman"}}}, "takes .*layout.*not .*layuot"),
-        ({"welter": {"exact": "yes"}}, "takes .*true.*not .*yes"),
-        ({"welter": {"memory": "1kB"}}, "least"),
-        ({"welter": {"plan": "no-plan.json"}}, "no-plan.json"),
-        ({"load_format": "runai_streamer"}, "cannot read a bundle"),
-        ({"cpu_offload_gb": 1}, "--cpu-offload-gb does not work"),
-    ],
-)
-def test_bad_options_are_refused(options, message, llama):
-    with pytest.raises((ValueError, welter.Error), match=message), engine(llama[1], **options):
-        pass
-
-
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -426,6 +412,29 @@ def test_bad_bundles_are_refused(fault, message, llama, tmp_path):
         flip_bit(bundle / "model.safetensors")
     with pytest.raises((ValueError, welter.Error), match=message), engine(bundle):
         pass
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_bundle_whose_config_names_no_dtype_has_that_of_its_tensors(dtype, tmp_path):
+    from vllm import EngineArgs
+
+    small_model(dtype=dtype).save_pretrained(tmp_path / "model")
+    edit_config(tmp_path / "model", dtype=None)
+    welter.pack(tmp_path / "model", tmp_path / "bundle")
+    assert EngineArgs(str(tmp_path / "bundle"), skip_tokenizer_init=True).create_model_config().dtype == dtype
+
+
+def test_a_bundle_in_mistrals_format_is_recognised_and_has_its_dtype(tmp_path):
+    from vllm import EngineArgs
+
+    folder = tmp_path / "model"
+    small_model("mistral", dtype=torch.float16).save_pretrained(folder)
+    (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+    sizes = {"dim": 256, "hidden_dim": 256, "n_layers": 1, "n_heads": 4, "n_kv_heads": 2, "head_dim": 64}
+    (folder / "params.json").write_text(json.dumps(sizes | {"vocab_size": 256, "norm_eps": 1e-5}))
+    welter.pack(folder, tmp_path / "bundle")
+    config = EngineArgs(str(tmp_path / "bundle"), skip_tokenizer_init=True).create_model_config()
+    assert (config.quantization, config.dtype) == ("welter", torch.float16)
 
 
 def quantised_weight(method, out_features, in_features):

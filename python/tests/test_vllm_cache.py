@@ -5,28 +5,30 @@ import logging
 import random
 
 import pytest
-import safetensors.torch
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import welter
-from support import ARCHITECTURES, VOCABULARY, assert_near, logits_of, save_and_pack
-from vllm_support import engine
+from support import VOCABULARY, assert_near, logits_of, save_and_pack
+from vllm_support import (
+    SAMPLING,
+    assert_right,
+    centred,
+    drafts_of,
+    eagle_in,
+    engine,
+    generate,
+    graphed,
+    logits_in,
+    model_of,
+    saved,
+)
 
 vllm = pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
 pytestmark = pytest.mark.usefixtures("private_vllm")
 
 PACKED = {"kv_cache": "palette"}
 CHUNKED = {"max_model_len": 256, "max_num_seqs": 6, "max_num_batched_tokens": 48, "block_size": 16}
-SAMPLING = {"logprobs": -1, "detokenize": False, "ignore_eos": True}
 RARE = range(VOCABULARY - 8, VOCABULARY)  # Tokens that `with_overflows` singles out.
-
-
-def model_of(architecture="llama", **overrides):
-    """Its weights are large enough that attention prefers some tokens, and weighs in the logits."""
-    settings = ARCHITECTURES["llama"] | {"num_hidden_layers": 2, "initializer_range": 0.06} | overrides
-    config = AutoConfig.for_model(architecture, **settings)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="eager").eval()
 
 
 def with_overflows(model):
@@ -39,11 +41,6 @@ def with_overflows(model):
     return model
 
 
-def saved(model, folder):
-    model.save_pretrained(folder)
-    return folder
-
-
 def prompts_of(*lengths, shared=0, rare=False):
     prefix = torch.randint(2, RARE[0], (shared,)).tolist()
     prompts = [prefix + torch.randint(2, RARE[0], (length,)).tolist() for length in lengths]
@@ -52,38 +49,8 @@ def prompts_of(*lengths, shared=0, rare=False):
     return prompts
 
 
-def generate(llm, prompts, tokens=12):
-    sampling = vllm.SamplingParams(max_tokens=tokens, temperature=0, **SAMPLING)
-    return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
-
-
-def centred(logits):
-    return logits - logits.mean(-1, keepdim=True)
-
-
-def logits_in(steps):
-    return centred(torch.tensor([[step[token].logprob for token in range(VOCABULARY)] for step in steps]))
-
-
-def assert_right(results, reference, tokens=12, answers=1):
-    """The steps' logits are those of a float32 model that is given the same tokens."""
-    reference = reference.float()
-    for result in results:
-        assert len(result.outputs) == answers
-        for output in result.outputs:
-            assert len(output.token_ids) == tokens
-            expected = logits_of(reference, torch.tensor([[*result.prompt_token_ids, *output.token_ids]]))[0]
-            assert_near(logits_in(output.logprobs), centred(expected[-tokens - 1 : -1]), tolerance=0.035)
-
-
 def scheduler_of(llm):
     return llm.llm_engine.engine_core.engine_core.scheduler
-
-
-def graphed():
-    """On a GPU, with vLLM's compiler and both kinds of graph."""
-    sizes = {"compilation_config": {"cudagraph_capture_sizes": [4, 8, 48]}}
-    return sizes | {"enforce_eager": False} if torch.cuda.is_available() else {}
 
 
 @pytest.fixture
@@ -96,7 +63,7 @@ def log(caplog, monkeypatch):
 @pytest.fixture
 def small_scratch(monkeypatch):
     """It then holds little more than a step's tokens."""
-    monkeypatch.setattr("welter.integrations.vllm._cache._batch.SCRATCH_TOKENS", 0)
+    monkeypatch.setattr("welter.integrations.vllm.cache.batch.SCRATCH_TOKENS", 0)
 
 
 @pytest.fixture(params=["default", pytest.param("older", marks=pytest.mark.gpu)])
@@ -110,6 +77,7 @@ def runner(request, monkeypatch):
         monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
 
 
+@pytest.mark.vllm_ci
 def test_chunks_prefixes_and_preemption_with_packed_weights(runner, tmp_path, small_scratch):
     model = with_overflows(model_of())
     options = CHUNKED | graphed() | {"num_gpu_blocks_override": 24, "disable_log_stats": False}
@@ -124,7 +92,7 @@ def test_chunks_prefixes_and_preemption_with_packed_weights(runner, tmp_path, sm
 
 
 def test_a_new_prompt_decodes_no_page(tmp_path, monkeypatch):
-    from welter.integrations.vllm._cache._backend import PackedAttention
+    from welter.integrations.vllm.cache.backend import PackedAttention
 
     model = model_of()
     with engine(saved(model, tmp_path), welter=PACKED) as llm:
@@ -181,16 +149,6 @@ def test_a_layer_that_shares_anothers_keys_agrees_with_vllms_own_backend(tmp_pat
     assert_near(*logits)
 
 
-def eagle_in(folder):
-    head = model_of(num_hidden_layers=1)
-    weights = head.model.state_dict() | {"fc.weight": 0.05 * torch.randn(256, 512).bfloat16()}
-    del weights["norm.weight"], weights["layers.0.input_layernorm.weight"]
-    head.config.architectures = ["LlamaForCausalLM"]
-    head.config.save_pretrained(folder)
-    safetensors.torch.save_file(weights, folder / "model.safetensors")
-    return folder
-
-
 @pytest.mark.parametrize("method", ["ngram", "eagle", "draft_model"])
 def test_speculation(method, tmp_path, small_scratch, monkeypatch):
     """The draft model is the target itself, so its drafts are accepted if its own cache is right."""
@@ -202,14 +160,13 @@ def test_speculation(method, tmp_path, small_scratch, monkeypatch):
     options = {"speculative_config": {"method": method, "num_speculative_tokens": 3} | source}
     with engine(saved(model, tmp_path), welter=PACKED, disable_log_stats=False, **CHUNKED | graphed() | options) as llm:
         assert_right(generate(llm, prompts_of(5, 226, 100, 31), 30), model, 30)
-        counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
-    drafted, accepted = (counts[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))
+        drafted, accepted = drafts_of(llm)
     assert drafted > 0 and (method != "draft_model" or accepted > 0.7 * drafted)
 
 
 def test_a_hybrid_model_shares_parts_of_blocks(tmp_path, monkeypatch):
     """Values that all overflow show whether a copied page has entries of its own."""
-    from welter.integrations.vllm._cache._store import Store
+    from welter.integrations.vllm.cache.store import Store
 
     copies = []
     monkeypatch.setattr(Store, "copy", lambda *args, copy=Store.copy: copies.append(copy(*args)))

@@ -1,7 +1,11 @@
 """Mixtures of experts in the real vLLM. `make test-vllm` runs this."""
 
 import copy
+import dataclasses
 import json
+import multiprocessing
+import os
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -10,11 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import welter
 from support import ARCHITECTURES, assert_near, assert_same_bits, flip_bit, logits_of, save_and_pack, small_model
-from vllm_support import TOKENS, assert_same_logits, centred_logits, engine, load, weights_of
+from vllm_support import TOKENS, assert_right, assert_same_logits, centred_logits, engine, generate, load, weights_of
 
 pytestmark = pytest.mark.usefixtures("private_vllm")
 
-
+PLUGIN = "welter.integrations.vllm.experts"
 EXPERTS = {
     "mixtral": ("mixtral", {}, {}),
     "stacked_checkpoint": ("qwen3_moe", {"save_original_format": False}, {}),
@@ -23,7 +27,10 @@ EXPERTS = {
 }
 
 
-@pytest.mark.parametrize("case", EXPERTS)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[pytest.mark.vllm_ci] * (case in ("mixtral", "expert_parallel"))) for case in EXPERTS],
+)
 def test_experts(case, tmp_path):
     architecture, save_options, options = EXPERTS[case]
     reference = small_model(architecture, initializer_range=0.05)  # So that the experts weigh in the logits.
@@ -33,6 +40,127 @@ def test_experts(case, tmp_path):
     parts = [values for packed, _ in held for name, (values, _) in packed.items() if name.endswith("w2_weight")]
     joined = torch.cat(parts, 0 if case == "expert_parallel" else 2)
     assert_same_bits(joined, reference.model.layers[0].mlp.experts.down_proj)
+
+
+def add_uneven_collectives():
+    """vLLM's CPU build lacks these two, which data parallelism needs for any model."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    def from_all(communicator, tensor):
+        tensors = [None] * communicator.world_size
+        torch.distributed.all_gather_object(tensors, tensor, group=communicator.cpu_group)
+        return tensors
+
+    def gather(communicator, tensors, dim, sizes):
+        return [torch.cat(from_all(communicator, tensor), dim) for tensor in tensors]
+
+    def reduce_and_scatter(communicator, tensor, dim, sizes):
+        return sum(from_all(communicator, tensor)).split(sizes, dim)[communicator.rank_in_group]
+
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather, reduce_and_scatter
+
+
+def answer_as_rank(rank, bundle, ports):
+    """With the experts cut in two, and then with half of them on each rank. The ranks' batches differ in size."""
+    add_uneven_collectives()
+    prompts, answers = [TOKENS[0, : 3 + 7 * rank + index].tolist() for index in range(1 + 2 * rank)], []
+    for is_expert_parallel, port in enumerate(ports):
+        settings = {"RANK": rank, "RANK_LOCAL": rank, "SIZE": 2, "MASTER_IP": "127.0.0.1", "MASTER_PORT": port}
+        os.environ |= {f"VLLM_DP_{name}": str(value) for name, value in settings.items()}
+        with engine(bundle, enable_expert_parallel=bool(is_expert_parallel), distributed_executor_backend="uni") as llm:
+            answers += generate(llm, prompts, 4)
+    return answers
+
+
+@pytest.mark.vllm_ci
+def test_data_parallel_ranks_exchange_their_tokens(tmp_path):
+    """With every expert chosen, no rounding can tip a router."""
+    from vllm.utils.network_utils import get_open_port
+
+    if torch.cuda.device_count() == 1:
+        pytest.skip("needs 2 GPUs")
+    reference = small_model("qwen3_moe", initializer_range=0.05, num_experts_per_tok=4)
+    bundle, ports = save_and_pack(reference, tmp_path)[1], [get_open_port(), get_open_port()]
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        for answers in pool.starmap_async(answer_as_rank, [(rank, bundle, ports) for rank in (0, 1)], 1).get(900):
+            assert_right(answers, reference, tokens=4)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])
+def test_experts_take_a_batch_each_as_low_latency_backends_give_them(architecture, tmp_path, monkeypatch):
+    """vLLM has a dispatcher of that format for one rank. Like DeepEP's, this one leaves rubbish in unused slots."""
+    from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
+    from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceDelegate
+
+    class Dispatcher(BatchedPrepareAndFinalize):
+        def prepare(self, *args, **kwargs):
+            batches, *others = super().prepare(*args, **kwargs)
+            return batches.masked_fill((batches == 0).all(-1, keepdim=True), torch.nan), *others
+
+        def finalize(self, *args):
+            reductions.append(type(args[-1]))
+            super().finalize(*args)
+
+    reductions = []
+    monkeypatch.setattr(f"{PLUGIN}.maybe_make_prepare_finalize", lambda *_, **__: Dispatcher(128, 4, 1, 0))
+    reference = gpt_oss(choices=4) if architecture == "gpt_oss" else small_model(architecture, initializer_range=0.05)
+    with engine(save_and_pack(reference, tmp_path)[1], max_num_batched_tokens=128) as llm:
+        assert_same_logits(llm, reference)
+    assert set(reductions) == {TopKWeightAndReduceDelegate}
+
+
+def test_experts_that_a_backend_pads_load_and_reload(tmp_path, monkeypatch):
+    """DeepEP takes only some hidden sizes, and vLLM leaves the padding unwritten."""
+    from vllm.model_executor.model_loader.reload import meta
+
+    def with_rubbish(tensor, materialise=meta.materialize_meta_tensor):
+        tensor = materialise(tensor)
+        if tensor.dim() == 3:
+            tensor.data.fill_(torch.nan)
+        return tensor
+
+    rounding = "vllm.model_executor.layers.fused_moe.all2all_utils.maybe_roundup_layer_hidden_size"
+    monkeypatch.setattr(rounding, lambda *_: 384)
+    monkeypatch.setattr(meta, "materialize_meta_tensor", with_rubbish)
+    first, second = (small_model("mixtral", initializer_range=0.05, num_experts_per_tok=4) for _ in range(2))
+    with engine(save_and_pack(first, tmp_path / "first")[1]) as llm:
+        assert_same_logits(llm, first)
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(save_and_pack(second, tmp_path)[1])})
+        llm.reset_prefix_cache()
+        assert_same_logits(llm, second)
+        ((packed, _),) = weights_of(llm, tmp_path)
+    assert [values.shape for name, (values, _) in packed.items() if name.endswith("w2_weight")] == [(4, 384, 256)]
+
+
+def test_padding_tokens_choose_no_expert_however_a_backend_marks_them():
+    from welter.integrations.vllm.experts import local_choices
+
+    choices = local_choices(torch.tensor([[3, 0], [-1, 2], [4, 4]]), torch.tensor([-1, -1, 0, 1]))
+    assert choices.tolist() == [[1, -1], [-1, 0], [-1, -1]]
+
+
+@pytest.mark.parametrize("backend", ["moonep", "mori_low_latency", "one_of_next_year"])
+def test_an_all_to_all_backend_that_cannot_work_is_refused_by_name(backend):
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
+
+    from welter.integrations.vllm.experts import check_backends
+
+    def moe_of(backend):
+        settings = {"dp_size": 2, "ep_size": 2, "use_ep": True, "all2all_backend": backend}
+        parallel = dataclasses.replace(FusedMoEParallelConfig.make_no_parallel(), **settings)
+        return SimpleNamespace(moe_backend="auto", moe_parallel_config=parallel)
+
+    check_backends(moe_of("deepep_low_latency"))
+    with pytest.raises(welter.Error, match=f"--all2all-backend {backend} does not work"):
+        check_backends(moe_of(backend))
+
+
+def test_a_moe_backend_is_refused_only_where_experts_are_packed(llama, tmp_path):
+    bundle = save_and_pack(small_model("mixtral"), tmp_path)[1]
+    with pytest.raises(welter.Error, match="--moe-backend triton does not work"), engine(bundle, moe_backend="triton"):
+        pass
+    with engine(llama[1], moe_backend="triton") as llm:
+        assert_same_logits(llm, load(llama[0]))
 
 
 _SHARED = {"num_hidden_layers": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "initializer_range": 0.05}

@@ -12,19 +12,20 @@ import torch
 from torch import nn
 
 from support import assert_near
-from welter.torch import ops
-from welter.torch.linear import pack_weight
+from welter.torch import ops, slabs
+from welter.torch.packer import Options, Packer, Weight
 
 pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
-from welter.integrations.vllm._graphs import Watch
-from welter.integrations.vllm._weights import LayerWeight, ServedStorage, _guard_pool_snapshots, as_parameter
+from welter.integrations.vllm.graphs import Watch
+from welter.integrations.vllm.patches import guard_pool_snapshots
+from welter.integrations.vllm.weights import LayerWeight, ServedStorage
 
 WIDTH = 256
 
 
 @pytest.fixture(autouse=True)
 def one_rank(monkeypatch):
-    monkeypatch.setattr("welter.integrations.vllm._graphs.get_tp_group", lambda: SimpleNamespace(world_size=1))
+    monkeypatch.setattr("welter.integrations.vllm.graphs.get_tp_group", lambda: SimpleNamespace(world_size=1))
 
 
 def values():
@@ -35,9 +36,13 @@ def parameter():
     return nn.Parameter(values(), requires_grad=False)
 
 
+def packed(weight, served_as=None):
+    return Packer(Options(), {"weight": Weight(weight.shape)}, served_as=served_as).pack("weight", weight)["weight"]
+
+
 def served_layer():
     layer = nn.Linear(WIDTH, WIDTH, bias=False, dtype=torch.bfloat16)
-    LayerWeight.install(layer, "weight", as_parameter(pack_weight(layer.weight.data, "palette"), layer.weight))
+    LayerWeight.install(layer, "weight", packed(layer.weight.data, ServedStorage))
     return layer
 
 
@@ -68,7 +73,7 @@ MOVES = {
 }
 MOVES_WHILE_PACKED = MOVES | {
     "row": write_a_row_that_packs_badly,
-    "packed data": lambda layer: setattr(layer.weight, "data", pack_weight(values(), "palette")),
+    "packed data": lambda layer: setattr(layer.weight, "data", packed(values()).data),
 }
 
 
@@ -89,11 +94,12 @@ def test_a_reload_that_outgrows_every_place_moves_each_slab_about_once(slab_laye
     layers, pools = [served_layer() for _ in range(30)], []
     storages = [layer.weight._storage for layer in layers]
     for first in range(0, 30, slab_layers):
-        ServedStorage.gather(storages[first : first + slab_layers], sleeps=True)
+        slabs.move_together(storages[first : first + slab_layers])
+    monkeypatch.setattr(ServedStorage, "sleeps", True)
     monkeypatch.setattr(
-        "welter.integrations.vllm._weights._weights_pool", lambda: contextlib.nullcontext(pools.append(None))
+        "welter.integrations.vllm.weights._weights_pool", lambda: contextlib.nullcontext(pools.append(None))
     )
-    monkeypatch.setattr("welter.integrations.vllm._weights.SLAB_BYTES", slab_layers * storages[0].nbytes)
+    monkeypatch.setattr(slabs, "SLAB_BYTES", slab_layers * storages[0].nbytes)
     watch, larger = Watch(), values() * torch.where(torch.rand(WIDTH, WIDTH) < 0.02, 2.0**-30, 1).bfloat16()
     for layer in layers:
         layer.weight.data.copy_(larger)
@@ -106,7 +112,7 @@ def test_a_reload_that_outgrows_every_place_moves_each_slab_about_once(slab_laye
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a PyTorch that is built for CUDA")
 def test_a_snapshot_of_a_late_pool_frees_neither_its_number_nor_its_flag():
-    _guard_pool_snapshots()
+    guard_pool_snapshots()
     pool, _spare = SimpleNamespace(id=(0, 257)), [257, True] * 200  # So that a failure is no crash.
     gc.collect()
     before = [sys.getrefcount(each) for each in (257, True)]

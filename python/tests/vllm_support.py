@@ -4,11 +4,14 @@ import contextlib
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import welter.torch as wt
 from support import (
+    ARCHITECTURES,
+    VOCABULARY,
     assert_near,
     logits_of,
     random_tokens,
@@ -19,6 +22,7 @@ load = AutoModelForCausalLM.from_pretrained
 TOKENS = random_tokens(batch=1, length=12)
 SMALL_ENGINE = {"max_model_len": 128, "max_num_seqs": 4, "kv_cache_memory_bytes": 64 << 20}
 SMALL_ENGINE["gpu_memory_utilization"] = 0.1  # vLLM would not start beside anything else on the GPU.
+SAMPLING = {"logprobs": -1, "detokenize": False, "ignore_eos": True}
 
 
 class Probe:
@@ -32,6 +36,10 @@ class Probe:
             if isinstance(weight, wt.PackedTensor)
         }
         torch.save((packed, wt.weight_bytes(model)), Path(folder) / f"rank{self.rank}.pt")
+
+    def save_draft_weights(self, file):
+        weights = self.get_draft_model().named_parameters()
+        torch.save({name: each.unpack().cpu() for name, each in weights if isinstance(each, wt.PackedTensor)}, file)
 
     def watch_norms(self):
         self._norms = []
@@ -100,3 +108,63 @@ def with_outliers(model, share):
     for weight in model.parameters():
         weight.data[torch.rand(weight.shape) < share] *= 2**-20
     return model
+
+
+def model_of(architecture="llama", **overrides):
+    """Its weights are large enough that attention prefers some tokens, and weighs in the logits."""
+    settings = ARCHITECTURES["llama"] | {"num_hidden_layers": 2, "initializer_range": 0.06} | overrides
+    config = AutoConfig.for_model(architecture, **settings)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="eager").eval()
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    return folder
+
+
+def generate(llm, prompts, tokens=12):
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(max_tokens=tokens, temperature=0, **SAMPLING)
+    return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+
+
+def centred(logits):
+    return logits - logits.mean(-1, keepdim=True)
+
+
+def logits_in(steps):
+    return centred(torch.tensor([[step[token].logprob for token in range(VOCABULARY)] for step in steps]))
+
+
+def assert_right(results, reference, tokens=12, answers=1):
+    """The steps' logits are those of a float32 model that is given the same tokens."""
+    reference = reference.float()
+    for result in results:
+        assert len(result.outputs) == answers
+        for output in result.outputs:
+            assert len(output.token_ids) == tokens
+            expected = logits_of(reference, torch.tensor([[*result.prompt_token_ids, *output.token_ids]]))[0]
+            assert_near(logits_in(output.logprobs), centred(expected[-tokens - 1 : -1]), tolerance=0.035)
+
+
+def graphed():
+    """On a GPU, with vLLM's compiler and both kinds of graph."""
+    sizes = {"compilation_config": {"cudagraph_capture_sizes": [4, 8, 48]}}
+    return sizes | {"enforce_eager": False} if torch.cuda.is_available() else {}
+
+
+def eagle_in(folder):
+    head = model_of(num_hidden_layers=1)
+    weights = head.model.state_dict() | {"fc.weight": 0.05 * torch.randn(256, 512).bfloat16()}
+    del weights["norm.weight"], weights["layers.0.input_layernorm.weight"]
+    head.config.architectures = ["LlamaForCausalLM"]
+    head.config.save_pretrained(folder)
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def drafts_of(llm):
+    """How many tokens were drafted, and how many of those were accepted."""
+    counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
+    return tuple(counts[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))

@@ -1,10 +1,8 @@
-"""Packed weights as a server holds them: in slabs that they fill, behind handles that outlast any change to them."""
+"""Packed weights as a server holds them: they take new values in place, and their handles outlast any change."""
 
 import contextlib
-import ctypes
-import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -12,35 +10,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from welter import Error, _core
+from welter.integrations.vllm import patches
 from welter.torch import ops, slabs
 from welter.torch.matrix import Matrix
 from welter.torch.storage import Storage
 from welter.torch.tensor import PackedTensor
 
-SLAB_BYTES = 512 << 20  # The driver rounds each up to 2 MiB, and one is held twice while it is filled.
-# Training changes a matrix's packed size far less than this, so one that has outgrown its place seldom does again.
-_SPARE = 1 / 256
-
 
 class ServedStorage(Storage):
     """Takes new values at its old address if they fit, so that CUDA graphs stay valid."""
 
-    changes: ClassVar[int] = 0  # Goes up whenever one may have moved, or left its layer.
-    _strays: ClassVar["weakref.WeakSet[ServedStorage]"] = weakref.WeakSet()  # They have outgrown their places.
-    _slab: "weakref.WeakSet[ServedStorage]"
-    _sleeps = False
+    changes: ClassVar[int] = 0  # Goes up whenever a storage may have moved, or left its layer.
+    _outgrown: ClassVar["weakref.WeakSet[ServedStorage]"] = weakref.WeakSet()  # These lie outside their slabs for now.
+    sleeps = False  # Whether vLLM's sleep mode is to free its memory.
 
     @staticmethod
     def note_change() -> None:
         ServedStorage.changes += 1
-
-    @staticmethod
-    def gather(storages: Sequence["ServedStorage"], sleeps: bool, spare: float = 0) -> None:
-        """`sleeps` says that vLLM's sleep mode is to free their memory."""
-        slabs.move_together(storages, spare)
-        slab = weakref.WeakSet(storages)
-        for storage in storages:
-            storage._slab, storage._sleeps = slab, sleeps
 
     def overwrite(self, weight: Tensor) -> None:
         new = Storage.encode(weight, self.info.layout, self.packing)
@@ -50,27 +36,27 @@ class ServedStorage(Storage):
             return
         self.hold(new.packed, info)
         del place
-        self._strays.add(self)
-        if sum(stray.nbytes for stray in self._strays) > SLAB_BYTES:
+        self._outgrown.add(self)
+        if sum(each.nbytes for each in self._outgrown) > slabs.SLAB_BYTES:
             self.settle()
 
     @classmethod
     def settle(cls) -> None:
-        """Moves each slab that a matrix has outgrown, or the hole that it left would be lost to the cache.
+        """Moves each slab that a matrix has outgrown, since the hole that the matrix left there would be wasted.
 
-        This waits for several, since under sleep mode each move adds a pool, and vLLM then looks through them all.
+        Matrices wait for this so that a slab moves once for several. Under sleep mode each move opens a memory pool.
         """
-        if not cls._strays:
+        if not cls._outgrown:
             return
-        pool = _weights_pool if any(stray._sleeps for stray in cls._strays) else contextlib.nullcontext
-        while cls._strays:
-            stray = cls._strays.pop()
-            neighbours = list(getattr(stray, "_slab", [stray]))
-            cls._strays.difference_update(neighbours)
+        pool = _weights_pool if any(each.sleeps for each in cls._outgrown) else contextlib.nullcontext
+        while cls._outgrown:
+            storage = cls._outgrown.pop()
+            neighbours = list(storage.neighbours or [storage])
+            cls._outgrown.difference_update(neighbours)
             with pool():
-                cls.gather(neighbours, stray._sleeps, _SPARE)
-                if stray.device.type == "cuda":
-                    torch.cuda.synchronize(stray.device)
+                slabs.move_together(neighbours, slabs.ROOM)
+                if storage.device.type == "cuda":
+                    torch.cuda.synchronize(storage.device)
             torch.cuda.empty_cache()
         with pool():  # vLLM frees what is unused in its older pools, such as the old slab, only as it opens another.
             pass
@@ -85,7 +71,7 @@ def _noting(change: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _NotedParameters(dict[str, Any]):
-    """A module's `_parameters`, which libraries also write to directly. No graph goes stale until one is put in."""
+    """A layer's `_parameters`, which libraries also write to directly. It counts each parameter that is put in."""
 
     __setitem__ = _noting(dict.__setitem__)
     __ior__ = _noting(dict.__ior__)
@@ -96,34 +82,16 @@ class _NotedParameters(dict[str, Any]):
 def _weights_pool() -> Any:
     from vllm.device_allocator import get_mem_allocator_instance
 
-    _guard_pool_snapshots()
+    patches.guard_pool_snapshots()
     return get_mem_allocator_instance().use_memory_pool(tag="weights")
 
 
-@functools.cache
-def _guard_pool_snapshots() -> None:
-    """PyTorch's snapshot of a pool drops a reference to its number and to a flag, and so crashes from pool 257 on.
-
-    Python never frees smaller numbers, nor from 3.12 on the flag. vLLM opens so many pools only for us.
-    """
-    snapshot = torch.cuda.memory_snapshot
-
-    @functools.wraps(snapshot)
-    def guarded(mempool_id: tuple[int, int] | None = None, *args: Any, **kwargs: Any) -> Any:
-        for dropped in (*(mempool_id or ()), True, False):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(dropped))
-        return snapshot(mempool_id, *args, **kwargs)
-
-    torch.cuda.memory_snapshot = guarded
-
-
-def as_parameter(packed: PackedTensor, source: nn.Parameter) -> nn.Parameter:
-    storage = ServedStorage.of(packed._storage.packed, packed._storage.info, packed._storage.packing)
-    parameter = nn.Parameter(packed._on(storage), requires_grad=False)
-    if hasattr(source, "weight_loader"):  # vLLM still offers it the experts of other ranks.
-        parameter.weight_loader = source.weight_loader  # type: ignore[attr-defined]
-    parameter.data_ptr = _refuse_address  # type: ignore[method-assign]
-    return parameter
+def serve(packed: Any, source: nn.Parameter, sleeps: bool) -> None:
+    """Prepares the parameter `packed`, which has a `ServedStorage`, to take the place of `source`."""
+    packed._storage.sleeps = sleeps
+    if hasattr(source, "weight_loader"):  # vLLM goes on calling it with the experts of other ranks.
+        packed.weight_loader = source.weight_loader
+    packed.data_ptr = _refuse_address
 
 
 def _refuse_address() -> int:
@@ -134,7 +102,7 @@ def _refuse_address() -> int:
 class LayerWeight:
     """What the operators find behind a layer's handle: its parameter as it is now, packed in any way or not at all.
 
-    vLLM reuses a compiled graph whatever the values, so nothing that depends on them may be settled before this.
+    vLLM reuses compiled code for other weights, so whatever depends on the values is looked up here, at run time.
     """
 
     live: ClassVar[weakref.WeakSet["LayerWeight"]] = weakref.WeakSet()
@@ -166,7 +134,7 @@ class LayerWeight:
         return None if parameter is None else parameter.data_ptr()
 
     def count_changes(self) -> bool:
-        """Has `ServedStorage.changes` go up whenever `place` changes. False if it cannot: BF16 moves without a word."""
+        """Makes `ServedStorage.changes` go up whenever `place` changes. For a BF16 weight it cannot, and says so."""
         layer, parameter = self._layer(), self.parameter
         if layer is None or not isinstance(getattr(parameter, "_storage", None), ServedStorage):
             return False

@@ -11,26 +11,26 @@ from torch import Tensor
 from vllm.utils import torch_utils
 
 from welter import _core
-from welter.integrations.vllm._cache._limits import refuse
+from welter.integrations.vllm.cache.limits import refuse
 from welter.torch.native import queue_on
 from welter.torch.pages import PAGE_TOKENS
 
 
 def sent_to(device: torch.device, numbers: Any) -> Tensor:
-    """As 32-bit integers, without waiting for the device."""
+    """Copies `numbers` to the device as 32-bit integers, without waiting for it."""
     return torch_utils.async_tensor_h2d(np.array(numbers, dtype=np.int32), device=device)
 
 
 class Store:
     """Layers of one head size share a pool, since outliers gather in a few of them."""
 
-    def __init__(self, layers: Iterable[Any], pool_share: float, device: torch.device) -> None:
+    def __init__(self, layers: Iterable[Any], pool_fraction: float, device: torch.device) -> None:
         self._device = device
         page_bytes: Counter[int] = Counter()
         for layer in layers:
             page_bytes[layer.head_size] += _core.kv_page_bytes(layer.num_kv_heads, layer.head_size)
         self._entries_per_byte = {
-            size: pool_share * size_bytes / page_bytes.total() / (_core.kv_page_bytes(1, size) / 2)
+            size: pool_fraction * size_bytes / page_bytes.total() / (_core.kv_page_bytes(1, size) / 2)
             for size, size_bytes in page_bytes.items()
         }
         self.allocate_pools(0)  # vLLM measures its graphs on a stand-in cache, to which it writes nothing.
@@ -51,7 +51,7 @@ class Store:
 
     def cache_of(self, pages: Tensor, head_size: int) -> _core.KvCache:
         """Layers whose pages lie in the same memory get one cache, so that each frees the entries that others left."""
-        # Without their number, which vLLM 0.36 lowers after its graphs have captured the cache.
+        # The key leaves out the number of pages, which vLLM 0.36 lowers after its graphs have captured the cache.
         key = (pages.data_ptr(), *pages.shape[1:])
         if key not in self._caches:
             if pages.shape[2] != PAGE_TOKENS or not pages.is_contiguous():

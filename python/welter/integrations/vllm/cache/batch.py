@@ -1,4 +1,4 @@
-"""How a step is shared out: sequences that decode go to the packed pages, and prompts to dense calls."""
+"""How a step is divided: sequences that decode go to the packed pages, and prompts to dense calls."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from welter.integrations.vllm._cache._store import sent_to
+from welter.integrations.vllm.cache.store import sent_to
 from welter.torch.pages import PAGE_TOKENS
 
 SCRATCH_TOKENS = 32768
 
 
 def scratch_pages(engine: Any, window: int) -> int:
-    """The most that are decoded at once. A step's new tokens, and all that a window shows them, always fit."""
+    """The most pages decoded at once. A step's new tokens, and all that a window shows them, always fit."""
     step_tokens = engine.scheduler_config.max_num_batched_tokens
     longest = engine.model_config.max_model_len
     return max(min(SCRATCH_TOKENS, longest + step_tokens), min(window, longest) + step_tokens) // PAGE_TOKENS + 3
@@ -23,7 +23,7 @@ class Call(NamedTuple):
     """One call of the dense attention."""
 
     arguments: dict[str, Any]
-    pages: Tensor | None = None  # To decode for it. Without any it reads the step's own keys and values.
+    pages: Tensor | None = None  # The pages to decode for it. With None, it reads the step's own keys and values.
 
 
 class Run(NamedTuple):
@@ -51,7 +51,7 @@ class Batch:
         self._runs: dict[tuple[int, bool], list[Run]] = {}
 
     def runs(self, window: int, has_own_keys: bool) -> list[Run]:
-        """Planned by the first layer that asks."""
+        """The first layer that asks plans them, and the others reuse its plan."""
         if (runs := self._runs.get((window, has_own_keys))) is None:
             runs = self._runs[window, has_own_keys] = list(self._plan(window, has_own_keys))
         return runs
@@ -97,7 +97,7 @@ class Batch:
         return Call(queries | keys | {"causal": True, "num_splits": 1})
 
     def _paged(self, first: int, begins: np.ndarray, ends: np.ndarray, causal: bool) -> Call:
-        """For sequences from `first` on, each with a range of its pages."""
+        """A call for the sequences from `first` on, each of which reads its pages from `begins` up to `ends`."""
         counts, end = ends - begins, first + len(begins)
         places = np.cumsum(counts) - counts
         rows = np.repeat(np.arange(len(counts)), counts)

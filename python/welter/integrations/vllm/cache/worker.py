@@ -3,17 +3,27 @@
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.worker_base import WorkerBase
 
 from welter import _core
-from welter.integrations.vllm._cache._backend import PackedBackend
-from welter.integrations.vllm._cache._limits import UNCACHED_ATTENTION, refuse, refuse_any
-from welter.integrations.vllm._cache._messages import Orders, Report
-from welter.integrations.vllm._cache._store import Store
-from welter.integrations.vllm._options import logger, pool_share_of
+from welter.integrations.vllm import patches
+from welter.integrations.vllm.cache.backend import PackedBackend
+from welter.integrations.vllm.cache.limits import UNCACHED_ATTENTION, check_attention, refuse, refuse_any
+from welter.integrations.vllm.cache.messages import Orders, Report
+from welter.integrations.vllm.cache.store import Store
+from welter.integrations.vllm.options import logger, pool_fraction_of
+
+
+def _choose_backend(chosen: Any, asked: Any) -> Any:
+    """This stays in place for later engines of the process, which may not have a packed cache."""
+    if pool_fraction_of(get_current_vllm_config()) is None or asked.attn_type in UNCACHED_ATTENTION:
+        return None
+    check_attention(asked, chosen)
+    return PackedBackend
 
 
 def packed_layers(engine: Any) -> dict[str, Any]:
@@ -72,10 +82,11 @@ class PackedWorker(WorkerBase):
     _reading: Reading | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        patches.choose_attention_backend(_choose_backend)
         super().load_model(*args, **kwargs)
         self._packed_layers = packed_layers(self.vllm_config)
         writers = [layer for layer in self._packed_layers.values() if layer.impl.has_own_keys]
-        self.welter_store = Store(writers, pool_share_of(self.vllm_config) or 0, self.device)
+        self.welter_store = Store(writers, pool_fraction_of(self.vllm_config) or 0, self.device)
         for layer in self._packed_layers.values():
             layer.impl.store = self.welter_store
 
@@ -92,7 +103,7 @@ class PackedWorker(WorkerBase):
             for group in kv_cache_config.kv_cache_groups
         ]
         for _, names in self._groups:
-            self._caches_of(names)  # A refusal comes now, and not with the first request.
+            self._caches_of(names)  # This may refuse a layer, which is better now than at the first request.
         pool_mib = sum(pool.nbytes for pool in self.welter_store.pools.values()) / 2**20
         logger.info("The KV cache is packed, and its overflow pool takes %.1f MiB.", pool_mib)
 

@@ -1,4 +1,4 @@
-"""Welter's norm as one of vLLM's providers. vLLM chooses those after its own fusions, which therefore stay."""
+"""Welter's RMS norm as a provider of vLLM's operator. vLLM chooses a provider after its own fusions, so they stay."""
 
 import functools
 import logging
@@ -11,7 +11,7 @@ from vllm import ir
 from vllm.compilation.passes.inductor_pass import CallableInductorPass
 from vllm.logger import suppress_logging
 
-from welter.integrations.vllm._loader import METHOD
+from welter._methods import METHOD
 from welter.torch.norm import add_rms_norm, fits
 
 
@@ -58,7 +58,7 @@ def join_sums_to_norms(graph: fx.Graph) -> None:
 
 
 def prefer_our_norm(engine: Any) -> None:
-    """Only where the compiler would otherwise write the norm. The next engine's worker sets its own choice.
+    """Does so only where the compiler would otherwise generate the norm. A later engine's worker resets the choice.
 
     This must come before the model is built, which copies the compiler's settings.
     """

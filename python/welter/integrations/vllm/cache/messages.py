@@ -11,7 +11,7 @@ class Orders:
     """For the workers, before a step."""
 
     epoch: int  # How often the pool has been cleared.
-    released: list[int]  # Blocks whose tokens nobody wants.
+    released: list[int]  # Blocks whose tokens are no longer needed.
     copies: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # For each group of layers: from and to.
 
     def attach(self, step: Any) -> None:
@@ -35,7 +35,7 @@ class Report(NamedTuple):
         return self.used / max(self.entries, 1)
 
     def attach(self, output: Any) -> None:
-        # vLLM's output takes no new field. In this one it looks up only the names of requests.
+        # vLLM's output takes no new field. This one has room, since vLLM looks up only request ids in it.
         output.num_nans_in_logits = (output.num_nans_in_logits or {}) | dict(zip(_REPORT_KEYS, self, strict=True))
 
     @staticmethod

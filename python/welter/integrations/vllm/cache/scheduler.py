@@ -1,8 +1,7 @@
 """What the scheduler does for the overflow pool: it keeps room there, and takes back any step that found none."""
 
-import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from vllm.v1.core.block_pool import BlockPool
@@ -10,9 +9,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import RequestStatus
 
-from welter.integrations.vllm._cache import extend
-from welter.integrations.vllm._cache._messages import Orders, Report
-from welter.integrations.vllm._options import logger
+from welter.integrations.vllm import patches
+from welter.integrations.vllm.cache.messages import Orders, Report
+from welter.integrations.vllm.options import logger
 
 _CROWDED = 0.75  # From here on, cached prefixes are dropped and no request is admitted.
 _LOG_SECONDS = 10
@@ -21,7 +20,7 @@ FAILURE = f"The overflow pool of the packed KV cache is too small for this reque
 
 
 class WatchedBlocks(BlockPool):
-    """Notes which blocks hold tokens that nobody wants."""
+    """Notes which blocks are newly taken, and which hold tokens that no request or cached prefix needs."""
 
     unwanted: set[int]
     taken: list[int]
@@ -41,7 +40,7 @@ class WatchedBlocks(BlockPool):
         self.may_have_cached = self.enable_caching
 
     def drop_cached(self) -> None:
-        """The quarter of the idle prefixes that vLLM would reuse first."""
+        """Evicts the quarter of the idle cached blocks that vLLM would reuse first."""
         if not self.may_have_cached:
             return
         cached = [block.block_id for block in self.free_block_queue.get_all_free_blocks() if block.block_hash]
@@ -52,19 +51,22 @@ class WatchedBlocks(BlockPool):
 
 
 class PackedScheduler(Scheduler):
-    """A refused sheet may spoil any request that shares its page, and its own request need not be the one that filled
-    the pool. So all start again from their last good token, half as many at a time. One that overflows alone fails."""
+    """Values that find no room in the pool are lost, which may spoil any request that shares their page.
+
+    So after such a step all requests start again from their last good token, half as many at a time. A request fails
+    only if it fills the pool alone.
+    """
 
     max_num_active_reqs: int
 
-    def watch_pool(self) -> None:
-        self._blocks: WatchedBlocks = extend(self.kv_cache_manager.block_pool, WatchedBlocks)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._blocks: WatchedBlocks = patches.extend_block_pool(self.kv_cache_manager.block_pool, WatchedBlocks)
         self._blocks.unwanted, self._blocks.taken = set(), []
         self._copies: dict[int, list[tuple[int, int]]] = {}
         self._managers = self.kv_cache_manager.coordinator.single_type_managers
         for manager in self._managers:
-            take = manager.take_pending_cow_copies
-            manager.take_pending_cow_copies = functools.partial(self._note_copies, manager.kv_cache_group_id, take)
+            patches.report_block_copies(manager, self._note_copies)
         self._most_requests = self._allowed_requests = self.max_num_active_reqs
         self._restarted: set[str] = set()
         self._epoch, self._logged_at, self._logged = 0, 0.0, Report()
@@ -74,7 +76,7 @@ class PackedScheduler(Scheduler):
         blocks, is_crowded = self._blocks, self.pool_report.fullness >= _CROWDED
         if is_crowded:
             blocks.drop_cached()
-        elif self.finished_req_ids:  # Only then, so that every round of overflows makes progress.
+        elif self.finished_req_ids:  # Admitting more only after one has finished guarantees progress.
             doubled = min(2 * self._allowed_requests, self._most_requests)
             self._allowed_requests = doubled if self.requests else self._most_requests
         self.max_num_active_reqs = min(self._allowed_requests, max(len(self.running), 1) if is_crowded else 1 << 30)
@@ -84,7 +86,7 @@ class PackedScheduler(Scheduler):
             step.finished_req_ids, self._restarted = step.finished_req_ids | self._restarted, set()
         if not step.total_num_scheduled_tokens:
             return step
-        # Rewriting a page frees its entries, but another group's layers may write something else there.
+        # Rewriting a page frees its entries, unless the block goes to layers of another group, with other pages.
         if len(self._managers) > 1:
             released.update(blocks.taken)
         blocks.unwanted.difference_update(released, blocks.taken)
@@ -115,7 +117,7 @@ class PackedScheduler(Scheduler):
         return was_reset
 
     def _begin_epoch(self) -> None:
-        """No block is held, so the workers clear the pool. Steps still in flight go unchecked, and so unused."""
+        """No block is held, so the workers clear the pool. The results of steps still in flight are discarded."""
         self._epoch += 1
         self.pool_report = Report()
         self._served: set[str] = set()
@@ -154,10 +156,8 @@ class PackedScheduler(Scheduler):
         self.reset_prefix_cache(reset_running_requests=True)
         return failed
 
-    def _note_copies(self, group: int, take: Callable[[], list[Any]]) -> list[Any]:
-        if copies := take():
-            self._copies.setdefault(group, []).extend((source.block_id, target.block_id) for source, target in copies)
-        return copies
+    def _note_copies(self, group: int, copies: list[Any]) -> None:
+        self._copies.setdefault(group, []).extend((source.block_id, target.block_id) for source, target in copies)
 
     def _log_fullness(self) -> None:
         report = self.pool_report

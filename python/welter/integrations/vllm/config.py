@@ -1,4 +1,4 @@
-"""Which of vLLM's layers are packed, and how."""
+"""The quantization method "welter", which a bundle's config.json or `--quantization welter` chooses."""
 
 from typing import Any
 
@@ -9,8 +9,7 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from welter import Error
-from welter._methods import other_quantization
-from welter.integrations.vllm._loader import METHOD, check_load_format
+from welter._methods import METHOD, other_quantization
 
 
 def register() -> None:
@@ -18,19 +17,16 @@ def register() -> None:
 
 
 class WelterConfig(QuantizationConfig):
-    def __init__(self, is_bundle: bool = False) -> None:
-        super().__init__()
-        self.is_bundle = is_bundle
-        self.packs_embedding = False
+    packs_embedding = False  # Whether the model has given this config to an embedding.
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "WelterConfig":
-        if other := other_quantization(config):
+        if original := other_quantization(config):  # Welter's config parser would have handed it to that method.
             raise Error(
-                f"this bundle holds a model quantised with {other.get('quant_method')!r}, which Welter stores but does "
-                "not run: restore it with `welter unpack` and load that"
+                f"this bundle holds a model quantised with {original.get('quant_method')!r}, which vLLM can read only "
+                "with --config-format hf or mistral"
             )
-        return cls(is_bundle="format_version" in config)
+        return cls()
 
     def get_name(self) -> str:
         return METHOD
@@ -47,10 +43,6 @@ class WelterConfig(QuantizationConfig):
         return []
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        from welter.integrations.vllm._methods import method_for
-        from welter.integrations.vllm._options import options_of
+        from welter.integrations.vllm.methods import method_for  # Here, since every vLLM process imports this module.
 
-        engine = get_current_vllm_config()
-        if self.is_bundle:
-            check_load_format(engine.load_config.load_format)
-        return method_for(layer, prefix, options_of(engine), self, engine)
+        return method_for(layer, self, get_current_vllm_config())

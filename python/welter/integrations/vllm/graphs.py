@@ -1,19 +1,17 @@
-"""Keeping CUDA graphs true to the weights: before each step, any that hold a stale address are captured again."""
+"""Noticing that a weight has left the address at which CUDA graphs read it, and capturing those graphs again."""
 
 import contextlib
-import functools
 import gc
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 
 from welter import _core
-from welter.integrations.vllm._options import logger
-from welter.integrations.vllm._weights import LayerWeight, ServedStorage
+from welter.integrations.vllm.options import logger
+from welter.integrations.vllm.weights import LayerWeight, ServedStorage
 from welter.torch.matrix import Matrix
 
 
@@ -26,7 +24,7 @@ class Watch:
 
     def _note_places(self) -> None:
         for weight in self._weights:
-            weight.place()  # This packs rows that were written. All ranks must see the move that may follow now.
+            weight.place()  # This packs any rows that were written, so all ranks see the resulting move in this step.
         ServedStorage.settle()
         self._places = [weight.place() for weight in self._weights]
         pairs = zip(self._weights, self._places, strict=True)
@@ -35,14 +33,14 @@ class Watch:
 
     def has_moved(self, ranks_share_graphs: bool) -> bool:
         """Whether this rank, or one that captures together with it, has graphs that no longer fit."""
-        # A step often waits for the host, and a look at each weight takes microseconds once it has left the cache.
+        # The GPU often waits for this code, so a counter spares it a look at each weight, which takes microseconds.
         if self._changes == ServedStorage.changes and all(weight.place() == at for weight, at in self._uncounted):
             return False
         before = self._places
         self._note_places()
         if before == self._places:
             return False
-        # vLLM writes weights on all ranks at once, so the others are here too.
+        # vLLM writes weights on all ranks at once, so the other ranks reach this all-reduce too.
         moved = torch.tensor(ranks_share_graphs or not all(map(_is_alike, before, self._places)), device="cpu").int()
         if get_tp_group().world_size > 1:
             torch.distributed.all_reduce(moved, group=get_tp_group().cpu_group)
@@ -50,48 +48,10 @@ class Watch:
 
 
 def _is_alike(before: object, now: object) -> bool:
+    """Whether a graph that was captured for the place `before` still reads the weight correctly."""
     if isinstance(before, Matrix) and isinstance(now, Matrix):
         return before.address == now.address and _core.is_launched_alike(before.info, now.info)
     return before == now or now is None
-
-
-@functools.cache
-def watch_workers() -> None:
-    """vLLM has no hook between steps, so this wraps its worker's methods."""
-    from vllm.v1.worker.gpu_worker import Worker
-
-    def watching_after(warm_up: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(warm_up)
-        def run(worker: Any, *args: Any, **kwargs: Any) -> Any:
-            result = warm_up(worker, *args, **kwargs)
-            if worker.vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
-                worker.welter_watch = Watch()
-            return result
-
-        return run
-
-    def settling_before(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def run(*args: Any, **kwargs: Any) -> Any:
-            ServedStorage.settle()
-            return method(*args, **kwargs)
-
-        return run
-
-    def checking_before(step: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(step)
-        def run(worker: Any, *args: Any, **kwargs: Any) -> Any:
-            watch = getattr(worker, "welter_watch", None)
-            if watch is not None and watch.has_moved(worker.parallel_config.data_parallel_size > 1):
-                capture_again(worker)
-            return step(worker, *args, **kwargs)
-
-        return run
-
-    Worker.compile_or_warm_up_model = watching_after(Worker.compile_or_warm_up_model)
-    Worker.execute_model = settling_before(checking_before(Worker.execute_model))
-    Worker.execute_dummy_batch = settling_before(checking_before(Worker.execute_dummy_batch))
-    Worker.sleep, Worker.wake_up = settling_before(Worker.sleep), settling_before(Worker.wake_up)
 
 
 def capture_again(worker: Any) -> None:

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, each decoded as late or as early as is quickest."""
+"""Reading a checkpoint's tensors for vLLM's loader, from a bundle or from ordinary safetensors files."""
 
 import collections
 from collections.abc import Iterator
@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 
-from welter.integrations.vllm._options import asked_of
+from welter.integrations.vllm.options import asked_of
 from welter.torch.deferred import defer
 from welter.torch.files import StoredTensor, stored_tensors
 from welter.torch.native import queue_on
 
-# A read's latency, not its size, sets the time of a matrix below this. A mixture of experts has thousands.
+# Below this size, reading a matrix costs mostly latency. A mixture of experts has thousands of such matrices.
 _SMALL_BYTES = 32 << 20
-# vLLM keeps all that it is given of a layer until the layer is complete, other ranks' slices too.
+# Until a layer is complete vLLM keeps every tensor of it whole, so larger layers are not read in one piece.
 _MOST_LAYER_BYTES = 4 << 30
 
 
 def read_checkpoint(files: list[str]) -> Iterator[tuple[str, Tensor]]:
     """Matrices stay on disk until vLLM copies its slice of them, which it does once their layer is complete.
 
-    But where this rank needs a part of every expert, a layer's small ones are decoded in one read.
+    But if this rank needs a part of every expert, and the experts are small, a layer's are decoded in one read.
     """
     engine = get_current_vllm_config()
     tensors, parallel = stored_tensors(files, asked_of(engine).get("base"), download=True), engine.parallel_config
@@ -42,7 +42,7 @@ def _is_matrix(stored: StoredTensor) -> bool:
 
 
 def _layers_of_small_experts(tensors: dict[str, StoredTensor]) -> dict[str, list[str]]:
-    """The names of each one's matrices, or stacks of them, under the first of those names."""
+    """For each such layer, the names of its experts' matrices or stacks. The key is the first of those names."""
     layers = collections.defaultdict(list)
     for name, stored in tensors.items():
         if ".experts." in name and _is_matrix(stored) and 2 * stored.shape[-2:].numel() <= _SMALL_BYTES:

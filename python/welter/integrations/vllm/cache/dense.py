@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from vllm.platforms import current_platform
 
-from welter.integrations.vllm._cache._limits import refuse_any
+from welter.integrations.vllm.cache.limits import refuse_any
 
 _CPU_QUERIES = 128  # At a time, which bounds the scores' memory.
 

@@ -13,16 +13,16 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, Atte
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from welter import _core
-from welter.integrations.vllm._cache._batch import Batch, Call, Run, scratch_pages
-from welter.integrations.vllm._cache._dense import dense_attention
-from welter.integrations.vllm._cache._limits import refuse, refuse_any
-from welter.integrations.vllm._cache._store import Store
+from welter.integrations.vllm.cache.batch import Batch, Call, Run, scratch_pages
+from welter.integrations.vllm.cache.dense import dense_attention
+from welter.integrations.vllm.cache.limits import refuse, refuse_any
+from welter.integrations.vllm.cache.store import Store
 from welter.torch.native import cuda_index, queue_on
 from welter.torch.pages import PAGE_TOKENS
 
 
 class PackedBackend(AttentionBackend):
-    forward_includes_kv_cache_update = True  # One operator a layer takes the host less time than two.
+    forward_includes_kv_cache_update = True  # One operator for each layer costs the host less time than two.
 
     @staticmethod
     def get_name() -> str:
@@ -99,7 +99,7 @@ class PackedAttention(AttentionImpl):
         self._pages: Callable[[], Tensor | None] = lambda: None
 
     def cache_of(self, pages: Tensor) -> _core.KvCache:
-        if self._pages() is not pages:  # Weakly, since vLLM frees the cache on which it measures its graphs.
+        if self._pages() is not pages:  # The reference is weak, since vLLM frees the cache of its profiling run.
             self._pages, self._cache = weakref.ref(pages), self.store.cache_of(pages, self.head_size)
         return self._cache
 
@@ -118,7 +118,7 @@ class PackedAttention(AttentionImpl):
         if attn_metadata is None:
             return self._rehearse(output)
         cache, queue = self.cache_of(kv_cache), queue_on(query.device)
-        # Before the append, so that attention follows it directly.
+        # This conversion comes before the append, so that PDL can overlap the append with attention.
         sinks = self.sinks.float() if self.sinks is not None and attn_metadata.decodes else None
         slots = get_forward_context().slot_mapping.get(layer.layer_name)
         if self.has_own_keys and slots is not None:
@@ -174,8 +174,8 @@ class PackedAttention(AttentionImpl):
         merged = out.float()
         for call in run.calls[1:]:
             added = attend(call, None)
-            share = (added - total).sigmoid().t()[..., None]
-            merged.mul_(1 - share).addcmul_(out, share)
+            weight = (added - total).sigmoid().t()[..., None]
+            merged.mul_(1 - weight).addcmul_(out, weight)
             total = torch.logaddexp(total, added)
         out.copy_(merged)
 
@@ -192,7 +192,7 @@ class PackedAttention(AttentionImpl):
 
 
 def _with_dense_tokens(array: Tensor) -> Tensor:
-    """The kernels take any distance between tokens that keeps them on 16 bytes."""
+    """The kernels need each token's values to be contiguous and aligned to 16 bytes, but take any token stride."""
     token, head, channel = array.stride()
     _, heads, head_size = array.shape
     if channel == 1 and (head == head_size or heads == 1) and token % 8 == 0 and array.data_ptr() % 16 == 0:

@@ -1,0 +1,149 @@
+"""How the plugin enters vLLM: what it leaves alone, extends and refuses. `make test-vllm` runs this."""
+
+import abc
+import importlib
+import inspect
+import json
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import welter
+import welter.vllm
+from vllm_support import assert_same_logits, engine, load
+
+pytestmark = pytest.mark.usefixtures("private_vllm")
+
+PLUGIN = "welter.integrations.vllm"
+
+
+def config_of(folder, **options):
+    from vllm import EngineArgs
+
+    return EngineArgs(str(folder), skip_tokenizer_init=True, enforce_eager=True, **options).create_engine_config()
+
+
+def test_an_ordinary_model_is_left_alone_and_starts_whatever_vllm_renames(llama, tmp_path):
+    script, file = Path(__file__).with_name("vllm_plain.py"), tmp_path / "reports.json"
+    subprocess.run([sys.executable, script, llama[0], file], check=True)
+    usual, *renamed = json.loads(file.read_text())
+    assert usual["modules"] == [f"{PLUGIN}.{name}" for name in ("config", "parser", "patches")]
+    assert usual["patches"] == ["VllmConfig.__post_init__"]
+    assert len(renamed) >= 5 and all(report["tokens"] == usual["tokens"] for report in renamed)
+
+
+@pytest.mark.vllm_ci
+def test_only_an_engine_that_uses_welter_gets_its_worker_and_scheduler(llama):
+    def classes_of(folder, **options):
+        config = config_of(folder, **options)
+        return [
+            "welter" in str(name) for name in (config.parallel_config.worker_cls, config.scheduler_config.scheduler_cls)
+        ]
+
+    assert classes_of(llama[1]) == classes_of(llama[0], quantization="welter") == [True, False]
+    assert classes_of(llama[0], additional_config={"welter": {"kv_cache": "palette"}}) == [True, True]
+    assert classes_of(llama[0]) == classes_of(llama[0], additional_config={"other": 1}) == [False, False]
+
+
+def test_configs_with_other_fields_pass_through():
+    from welter.integrations.vllm.parser import _BundleParser
+
+    class Parser:
+        def parse(self, *, result):
+            return result
+
+    assert not welter.vllm._uses_welter(object())
+    for result in (object(), ({}, None, None), ({"quantization_config": "fp8"}, None)):
+        assert type("Extended", (_BundleParser, Parser), {})().parse(result=result) is result
+
+
+def test_the_users_own_worker_and_scheduler_stay_in_use(llama, monkeypatch):
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    usual = resolve_obj_by_qualname(config_of(llama[0]).parallel_config.worker_cls)
+    own = {
+        "worker_cls": type("OwnWorker", (usual, *usual.__bases__), {}),
+        "scheduler_cls": type("Own", (Scheduler,), {}),
+    }
+    for name, value in own.items():
+        monkeypatch.setattr(sys.modules[__name__], name, value, raising=False)
+    names = {name: f"{__name__}.{name}" for name in own}
+    with engine(llama[1], welter={"kv_cache": "palette"}, async_scheduling=False, **names) as llm:
+        assert_same_logits(llm, load(llama[0]))
+        assert llm.collective_rpc(lambda worker: isinstance(worker.worker, own["worker_cls"])) == [True]
+        assert isinstance(llm.llm_engine.engine_core.engine_core.scheduler, own["scheduler_cls"])
+
+
+@pytest.mark.vllm_ci
+def test_our_classes_have_every_method_that_this_vllm_demands():
+    """Also those that only a GPU's runner would create. The loaders are mixins, and get theirs from vLLM's."""
+    found = pkgutil.walk_packages(importlib.import_module(PLUGIN).__path__, f"{PLUGIN}.")
+    modules = [importlib.import_module(each.name) for each in found if not each.name.endswith("loader")]
+    classes = [each for module in modules for _, each in inspect.getmembers(module, inspect.isclass)]
+    ours = [each for each in classes if isinstance(each, abc.ABCMeta) and each.__module__.startswith("welter.")]
+    assert len(ours) >= 8
+    assert not {each.__name__: each.__abstractmethods__ for each in ours if inspect.isabstract(each)}
+
+
+def test_an_older_vllm_is_refused_by_its_number_and_a_newer_one_is_tried(llama, monkeypatch):
+    monkeypatch.setattr("vllm.__version__", "0.31.2")
+    config_of(llama[0])
+    with pytest.raises(welter.Error, match=r"vllm 0\.31\.2.*vllm>=0\.32"):
+        config_of(llama[1])
+    monkeypatch.setattr("vllm.__version__", "0.50.0")
+    assert "welter" in config_of(llama[1]).parallel_config.worker_cls
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layout": "zip"}, "unknown layout 'zip'"),
+        ({"additional_config": {"welter": {"layuot": "huffman"}}}, "takes .*layout.*not .*layuot"),
+        ({"welter": {"exact": "yes"}}, "takes .*true.*not .*yes"),
+        ({"welter": {"memory": "1kB"}}, "least"),
+        ({"welter": {"plan": "no-plan.json"}}, "no-plan.json"),
+        ({"load_format": "runai_streamer"}, "cannot read a bundle"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb does not work"),
+        ({"linear_backend": "cutlass"}, "--linear-backend cutlass does not work"),
+    ],
+)
+def test_bad_options_are_refused(options, message, llama):
+    with pytest.raises((ValueError, welter.Error), match=message), engine(llama[1], **options):
+        pass
+
+
+@pytest.mark.parametrize("choice", ["variable", "name", "class"])
+def test_the_older_ray_executor_is_refused_by_name(choice, llama, monkeypatch):
+    from welter.integrations.vllm.options import options_of
+
+    module = pytest.importorskip("vllm.v1.executor.ray_executor", reason="this vLLM has no older Ray executor")
+    older, config = module.RayDistributedExecutor, config_of(llama[1])
+    config.parallel_config.distributed_executor_backend = "ray"  # Afterwards, or vLLM would need Ray itself.
+    options_of(config)
+    if choice == "variable":
+        monkeypatch.setenv("VLLM_USE_RAY_V2_EXECUTOR_BACKEND", "0")
+    else:
+        executor = type("Own", (older,), {}) if choice == "class" else f"{older.__module__}.{older.__name__}"
+        config.parallel_config.distributed_executor_backend = executor
+    with pytest.raises(welter.Error, match="the older Ray executor"):
+        options_of(config)
+
+
+@pytest.mark.parametrize(
+    ("version", "ranks", "has_pdl", "fuses"),
+    [("0.32.1", 2, True, False), ("0.32.1", 1, True, True), ("0.32.1", 2, False, True), ("0.33.0", 2, True, True)],
+)
+def test_an_mlp_keeps_its_barrier_before_an_all_reduce_that_reads_early(
+    version, ranks, has_pdl, fuses, llama, monkeypatch
+):
+    from welter.integrations.vllm import model
+
+    config = config_of(llama[1])
+    config.parallel_config.tensor_parallel_size = ranks
+    monkeypatch.setattr("vllm.__version__", version)
+    monkeypatch.setattr(model, "_has_pdl", lambda _: has_pdl)
+    assert model.may_fuse_swiglu(config) == fuses

@@ -1,0 +1,120 @@
+"""Handing a whole model to the packer: its weights, the activations that can be fused, and its tied tables."""
+
+from typing import Any
+
+import torch
+import vllm
+from packaging.version import Version
+from torch import nn
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.linear import LinearBase, MergedColumnParallelLinear
+
+from welter.integrations.vllm import norm, patches
+from welter.integrations.vllm.methods import WelterLinearMethod, WelterVocabularyMethod, packed_layers
+from welter.integrations.vllm.options import options_of
+from welter.integrations.vllm.weights import LayerWeight, ServedStorage, serve
+from welter.torch.linear import check_exact_schedules
+from welter.torch.packer import Packer
+from welter.torch.tensor import PackedTensor
+from welter.torch.tracing import find_swiglu
+
+_MOST_EXACT_TOKENS = 128  # Each token count takes time to check at start-up, and above this one decoding costs little.
+
+
+def prepare_engine(engine: Any) -> None:
+    """What must be set before a packed model is built."""
+    options = options_of(engine)
+    if options.layout != "dense":
+        patches.reload_layer_by_layer()
+        if options.mode == "fast" and _has_pdl(engine):
+            norm.prefer_our_norm(engine)
+
+
+def may_fuse_swiglu(engine: Any) -> bool:
+    # In the FlashInfer that vLLM 0.32 pins, the `trtllm` all-reduce reads the residual before its PDL wait. Our
+    # products let the next kernel start at once, so it could start while the previous all-reduce still writes that
+    # residual. vLLM's own activation is an ordinary launch, which waits for all before it, so there it must stay.
+    is_parallel = engine.parallel_config.tensor_parallel_size > 1
+    if is_parallel and Version(vllm.__version__).release < (0, 33) and _has_pdl(engine):
+        return False
+    # LoRA adds to gate and up before the activation, and an exact product must round them as BF16's does.
+    return engine.lora_config is None and not options_of(engine).exact
+
+
+def _has_pdl(engine: Any) -> bool:
+    return engine.device_config.device_type == "cuda" and torch.cuda.get_device_capability()[0] == 9
+
+
+class ModelPacker:
+    """Packs one model's layers on this rank. A layer's method calls `pack` when the layer is complete."""
+
+    def __init__(self, engine: Any, model: nn.Module) -> None:
+        self._engine, self._model, self._options = engine, model, options_of(engine)
+        if may_fuse_swiglu(engine):
+            for module in list(model.modules()):
+                _fuse_swiglu(module)
+        self._layers, weights, declared = packed_layers(model), {}, set()
+        for path, layer in self._layers.items():
+            layer.quant_method.path, layer.quant_method.pack = path, self.pack
+            for name, weight in layer.quant_method.weights_of(layer).items():
+                if (parameter := getattr(layer, name)).dtype == torch.bfloat16 and id(parameter) not in declared:
+                    weights[f"{path}.{name}"] = weight
+                    declared.add(id(parameter))
+        other_bytes = sum(each.nbytes for each in model.parameters() if id(each) not in declared)
+        self._packer = Packer(self._options, weights, other_bytes=other_bytes, served_as=ServedStorage)
+
+    def pack(self, layer: Any, name: str) -> None:
+        parameter = getattr(layer, name)
+        if parameter.dtype == torch.bfloat16:
+            (packed,) = self._packer.pack(f"{layer.quant_method.path}.{name}", parameter.data).values()
+            if isinstance(packed, PackedTensor):
+                serve(packed, parameter, sleeps=self._engine.model_config.enable_cumem_allocator and packed.is_cuda)
+                parameter = packed
+        LayerWeight.install(layer, name, parameter)
+
+    def finish(self) -> None:
+        for first, *others in self._tied_tables():
+            self.pack(first, "weight")
+            for layer in others:
+                LayerWeight.install(layer, "weight", first.weight)
+        self._packer.finish(self._model)
+
+        sizes = {*range(1, 9), *(self._engine.compilation_config.cudagraph_capture_sizes or ())}
+        for layer in self._layers.values():
+            layer.quant_method.pack = None  # It would keep every layer alive, also those that vLLM discards.
+            if self._options.exact and layer.quant_method.weights_of(layer)["weight"].is_multiplied:
+                check_exact_schedules(layer, sorted(size for size in sizes if size <= _MOST_EXACT_TOKENS))
+        if self._layers and self._engine.device_config.device_type == "cpu":
+            torch.cpu._init_amx()  # vLLM's attention counts on a BF16 product having asked Linux for these registers.
+        torch.cuda.empty_cache()
+
+    def _tied_tables(self) -> list[list[Any]]:
+        """The embeddings and heads, in groups that can share one packed table."""
+        groups: list[list[Any]] = []
+        for layer in self._layers.values():
+            if isinstance(layer.quant_method, WelterVocabularyMethod):
+                if group := next((group for group in groups if _are_tied(group[0], layer)), None):
+                    group.append(layer)
+                else:
+                    groups.append([layer])
+        return groups
+
+
+def _are_tied(first: Any, second: Any) -> bool:
+    """A checkpoint may hold a copy for each of two tied tables, and vLLM then loads both."""
+    if first.weight is second.weight:
+        return True
+    tables = (layer.weight.data.view(torch.int16) for layer in (first, second))
+    return second.quant_method.may_be_tied and torch.equal(*tables)
+
+
+def _fuse_swiglu(mlp: Any) -> None:
+    """If `mlp` only applies SwiGLU to the output of its `gate_up_proj`, moves that activation into the product."""
+    layer = mlp._modules.get("gate_up_proj")
+    if type(layer) is not MergedColumnParallelLinear or not isinstance(layer.quant_method, WelterLinearMethod):
+        return
+    if layer.output_sizes != [layer.output_size // 2] * 2 or layer.bias is not None or layer.gather_output:
+        return
+    if activation := find_swiglu(mlp, ("gate_up_proj",), layers=(LinearBase,), activations=(SiluAndMul,)):
+        layer.quant_method.applies_swiglu = True
+        mlp.set_submodule(activation.target, nn.Identity())

@@ -1,0 +1,142 @@
+"""Everything of vLLM's and PyTorch's that the plugin replaces, because no extension point serves.
+
+Each function is one patch, and its docstring gives the reason. Only the first is made in every process, and it changes
+nothing by itself. Each imports what it needs, so that a name which vLLM has changed breaks only that patch.
+"""
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from welter import _core
+
+
+@functools.cache
+def after_each_engine_config(action: Callable[[Any], None]) -> None:
+    """vLLM shows no plugin an engine's config before it starts the workers, and the config names their class."""
+    from vllm.config import VllmConfig
+
+    complete = VllmConfig.__post_init__
+
+    @functools.wraps(complete)
+    def complete_and_act(engine: Any, *args: Any, **kwargs: Any) -> None:
+        complete(engine, *args, **kwargs)
+        action(engine)
+
+    VllmConfig.__post_init__ = complete_and_act
+
+
+@functools.cache
+def read_original_headers() -> None:
+    """vLLM reads safetensors headers without its loader, and in a bundle those do not give the original dtypes.
+
+    GPTQ and AWQ find their layers by dtype, and a config without a dtype takes it from there.
+    """
+    from huggingface_hub import snapshot_download
+    from vllm.transformers_utils.config import get_safetensors_params_metadata as read
+
+    def read_originals(model: str, *, revision: str | None = None) -> dict[str, Any]:
+        tensors = read(model, revision=revision)
+        if _core.INDEX_TENSOR_NAME not in tensors:
+            return tensors
+        is_local = Path(model).exists()
+        folder = model if is_local else snapshot_download(model, revision=revision, allow_patterns="*.safetensors")
+        reader = _core.TensorReader.of_all(sorted(Path(folder).glob("*.safetensors")))
+        return {entry.name: {"dtype": entry.dtype, "shape": entry.shape} for entry in reader.tensors()}
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.") and vars(module).get("get_safetensors_params_metadata") is read:
+            vars(module)["get_safetensors_params_metadata"] = read_originals
+
+
+def reload_layer_by_layer() -> None:
+    """From 0.35 on, a reload would by default write straight into a weight's memory. Only this variable prevents it."""
+    os.environ["VLLM_RELOAD_MODE"] = "layerwise"
+
+
+def catch_whole_writes(layer: nn.Module) -> None:
+    """Some models, such as gpt-oss, fill a stack of experts with `copy_` and not through its weight loader.
+
+    The stack is on the meta device while it loads or reloads, so those values would be lost.
+    """
+    from vllm.model_executor.model_loader.reload.layerwise import make_online_process_loader
+    from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+
+    def load_part_or_all(layer: Any, param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+        load = layer.weight_loader if args or kwargs else default_weight_loader
+        return load(param, loaded_weight, *args, **kwargs)
+
+    def copy_to(name: str) -> Callable[..., Tensor]:
+        def copy_(layer: Any, values: Tensor, non_blocking: bool = False) -> Tensor:
+            parameter = getattr(layer, name)
+            if not parameter.is_meta:
+                return Tensor.copy_(parameter, values, non_blocking)
+            parameter.weight_loader = MethodType(load_part_or_all, layer)
+            make_online_process_loader(layer, name)(parameter, values)
+            return parameter
+
+        return copy_
+
+    for name, parameter in layer.named_parameters(recurse=False):
+        # vLLM saves a parameter's attributes for reloading. It unbinds methods, so these do not keep the layer alive.
+        parameter.copy_ = MethodType(copy_to(name), layer)  # type: ignore[method-assign]
+
+
+@functools.cache
+def guard_pool_snapshots() -> None:
+    """PyTorch's snapshot of a memory pool drops a reference to the pool's number and to a flag.
+
+    That crashes from pool 257 on, since Python never frees smaller numbers. Under sleep mode each slab that moves opens
+    a pool, and vLLM takes a snapshot of each.
+    """
+    snapshot = torch.cuda.memory_snapshot
+
+    @functools.wraps(snapshot)
+    def guarded(mempool_id: tuple[int, int] | None = None, *args: Any, **kwargs: Any) -> Any:
+        for dropped in (*(mempool_id or ()), True, False):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(dropped))
+        return snapshot(mempool_id, *args, **kwargs)
+
+    torch.cuda.memory_snapshot = guarded
+
+
+@functools.cache
+def choose_attention_backend(choose: Callable[[Any, Any], Any]) -> None:
+    """A registered backend would not do for the packed cache: the CPU platform and draft models ignore that choice.
+
+    `choose` takes the user's choice and what a layer asks for. If it returns None, vLLM chooses.
+    """
+    from vllm.v1.attention import selector
+
+    fall_back = selector._cached_get_attn_backend
+
+    def get_backend(backend: Any, attn_selector_config: Any, **options: Any) -> Any:
+        return choose(backend, attn_selector_config) or fall_back(backend, attn_selector_config, **options)
+
+    selector._cached_get_attn_backend = get_backend
+
+
+def extend_block_pool(block_pool: Any, mixin: type) -> Any:
+    """The packed cache must hear of blocks that are taken and freed, and a scheduler cannot choose its pool's class."""
+    block_pool.__class__ = type(type(block_pool).__name__, (mixin, type(block_pool)), {})
+    return block_pool
+
+
+def report_block_copies(manager: Any, report: Callable[[int, list[Any]], None]) -> None:
+    """The packed cache must know the group of layers of each block that is copied, and a step's output omits it."""
+    take = manager.take_pending_cow_copies
+
+    def take_and_report() -> list[Any]:
+        if copies := take():
+            report(manager.kv_cache_group_id, copies)
+        return copies
+
+    manager.take_pending_cow_copies = take_and_report
