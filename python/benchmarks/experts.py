@@ -18,8 +18,8 @@ from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 import welter.torch as wt
 from harness import Row, distance, gaussian, report, save, time_interleaved
 from welter.torch import ops
-from welter.torch.linear import pack_weight
 from welter.torch.routing import Routing
+from welter.torch.tensor import pack
 
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -45,8 +45,8 @@ def module_layer(experts: nn.Module) -> Layer:
 
 def packed_layer(dense: nn.Module, layout: str) -> Layer:
     count, hidden, width = dense.down_proj.shape
-    gate_up = pack_weight(dense.gate_up_proj.data, layout, forced=True, paired=True)
-    down = pack_weight(dense.down_proj.data, layout, forced=True)
+    gate_up = pack(dense.gate_up_proj.data, layout, paired=True)
+    down = pack(dense.down_proj.data, layout)
 
     def layer(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         routing = Routing(chosen, count)

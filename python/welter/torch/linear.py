@@ -1,3 +1,6 @@
+"""`nn.Linear` on a packed weight, by the shortest way to the native product."""
+
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,9 +10,9 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from welter.torch import _exact
-from welter.torch.packer import Options, is_trainable
+from welter.torch.packer import Options, Packer, Weight, is_trainable
 from welter.torch.sharding import local_part
-from welter.torch.tensor import PackedTensor, pack
+from welter.torch.tensor import PackedTensor
 
 
 class PackedLinear(nn.Linear):
@@ -30,14 +33,16 @@ class PackedLinear(nn.Linear):
         `layout` is "palette", "huffman", "block", "dense", or "auto" for "palette" unless that gains nothing.
         With `exact`, outputs equal `linear`'s bit for bit. With `batch_invariant`, they do not depend on the batch.
         """
-        mode = Options(layout, exact, batch_invariant=batch_invariant).mode
+        options = Options(layout, exact, batch_invariant=batch_invariant)
         if linear.weight.dtype != torch.bfloat16:
             raise TypeError(f"only torch.bfloat16 weights can be packed, and this one is {linear.weight.dtype}")
         if linear.weight.is_meta:
             raise ValueError("a weight on the meta device has no values to pack")
         layer = cls(linear.in_features, linear.out_features, bias=False, device="meta")
-        packed = pack_weight(linear.weight, layout, forced=layout != "auto", mode=mode)
-        layer.weight = nn.Parameter(linear.weight.detach().clone() if packed is None else packed, requires_grad=False)
+        packer = Packer(options, {"weight": Weight(linear.weight.shape, forced=layout != "auto")})
+        source = nn.Parameter(linear.weight.detach().contiguous(), is_trainable(linear.weight))
+        weight = packer.pack("weight", source)["weight"]
+        layer.weight = copy.deepcopy(source) if weight is source else weight
         if linear.bias is not None:
             layer.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
         check_exact_schedules(layer)
@@ -106,18 +111,6 @@ def is_plain_inference(x: Tensor, *parameters: Tensor | None) -> bool:
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
-def pack_weight(
-    weight: Tensor, layout: str, *, forced: bool = False, mode: str = "fast", **packing: bool
-) -> PackedTensor | None:
-    """The packed form of a BF16 weight, or None if it is better left as it is. The keywords are as for `pack`."""
-    forced |= mode == "batch_invariant"  # Only Welter's products can promise that.
-    if (layout == "dense" and mode != "batch_invariant") or weight.numel() == 0:
-        return None
-    values, layout = weight.detach().contiguous(), "palette" if layout == "auto" else layout
-    packed = pack(values, layout, mode=mode, trainable=is_trainable(weight), **packing)
-    return packed if forced or packed._storage.info.is_worth_packing else None
 
 
 def check_exact_schedules(module: nn.Module, token_counts: Iterable[int] = ()) -> None:
