@@ -12,10 +12,10 @@ from welter.torch.native import queue_on
 
 
 class Pass:
-    """Starts at its first product, which tells the token count."""
+    """One pass through a model. It starts at its first product, because only that tells the token count."""
 
     def __init__(self, device: torch.device, storages: Sequence[Any], room_bytes: int) -> None:
-        # Holding the handles keeps each address valid, and its own, for as long as a slot may stand for it.
+        # The pass knows matrices by address, so it holds their handles to keep those from being reused.
         self._handles, self._order = [each.handle for each in storages], [each.matrix.linear for each in storages]
         self._device, self._room_bytes = device, room_bytes
         self._place = self._current_place()
@@ -58,7 +58,7 @@ current = _Current()
 
 
 def _side_stream(cuda_index: int) -> torch.cuda.Stream:
-    """One for each thread, since a stream that a capture has drawn in can serve nothing else."""
+    """Each thread has its own, since a stream that has joined a graph capture can serve nothing else."""
     if cuda_index not in current.side_streams:
         # The high priority lets decoding take its SMs from a product that would fill them all.
         current.side_streams[cuda_index] = torch.cuda.Stream(cuda_index, priority=-1)

@@ -13,8 +13,8 @@ from welter.torch.matrix import Matrix
 
 CHECKED_OUTPUTS = 100_000
 
-# Every count up to a limit is checked. Past it, decoding is cheap beside the product, and checking is not: all checks
-# of a shape together get about a second of an H100.
+# Every token count up to a limit is checked. Above it, decoding costs little beside the product, while checking costs
+# much. All the checks of one shape may take about a second on an H100.
 _MOST_TOKENS = 4096
 _MOST_OPERATIONS = 8e14
 _MOST_PARTS = 8
@@ -60,7 +60,7 @@ class Probe:
         weight = self._normal(out_features, in_features)
         self._mirror(weight[: self._cancelling_rows], sign=-1)
         self._packed, info = native.encode(weight, layout)
-        # A table of its own, so that no model runs a schedule that is still on trial.
+        # The probe has a table of its own, so that no model runs a schedule that is still being checked.
         self._trials = trials = _core.ExactSchedules()
         self.matrix = Matrix(self._packed.data_ptr(), info, weight.device, "exact", transposed)
         self.matrix.exact_schedules = lambda: trials  # type: ignore[method-assign]
@@ -68,11 +68,11 @@ class Probe:
 
         self.bias = self._normal(out_features) if has_bias else None
         if self.bias is not None:
-            # As small as the errors, so that it does not round them away.
+            # The bias is as small as the rounding errors, so that adding it does not hide them.
             self.bias[: self._cancelling_rows] *= 2.0**-16
 
     def inputs(self, tokens: int) -> Tensor:
-        # Cubes span enough magnitudes for nearly every addition to round.
+        # Cubed values span so many magnitudes that nearly every addition rounds.
         x = self._normal(tokens, self.weight.shape[1]).pow_(3)
         self._mirror(x, sign=1)
         return x

@@ -98,7 +98,7 @@ class _Timer:
         finally:
             graph.capture_end()
         self._graph = graph
-        (first,) = _replay(graph, 1)  # Slowed by the graph's upload.
+        (first,) = _replay(graph, 1)  # The first replay also uploads the graph, so it is not counted.
         return statistics.median_low(_replay(graph, max(2, min(int(_TRIAL_SECONDS / first), _MOST_REPLAYS))))
 
 

@@ -92,7 +92,7 @@ class PackedLinear(nn.Linear):
 
 
 def _as_it_was(weight: PackedTensor) -> Tensor:
-    """For an irregular input, how PyTorch multiplies depends even on whether the weight requires a gradient."""
+    """For a strided or 1-D input, PyTorch's choice of GEMM depends on whether the weight requires a gradient."""
     if weight.requires_grad or torch.compiler.is_compiling():
         return weight
     with torch.inference_mode(weight.is_inference()):

@@ -26,7 +26,7 @@ def queue_on(device: torch.device) -> _core.Queue:
 
 @functools.cache
 def scheduler_on(cuda_index: int) -> _core.Scheduler:
-    """The one that all of a device's products share. A GPU's follows the cached plan, until it is given another."""
+    """All of a device's products use one scheduler. A GPU's follows the cached plan until it is given another."""
     scheduler = _core.Scheduler(cuda_index)
     if cuda_index >= 0:
         scheduler.plan = _core.load_plan(cuda_index, None, warnings.warn)
@@ -34,7 +34,7 @@ def scheduler_on(cuda_index: int) -> _core.Scheduler:
 
 
 def encode(weight: Tensor, layout: str) -> tuple[Tensor, _core.MatrixInfo]:
-    """Packs a BF16 matrix where it lies."""
+    """Packs a BF16 matrix on the device that holds it."""
     weight = weight.contiguous()
     allocations: list[Tensor] = []
 

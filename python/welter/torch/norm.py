@@ -1,4 +1,4 @@
-"""The operator for `welter/norm.hpp`: a residual sum and its RMS norm, under which the next product starts."""
+"""The operator for a residual sum and its RMS norm. Its kernel lets the next product start early, through PDL."""
 
 import torch
 from torch import Tensor

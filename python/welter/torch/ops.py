@@ -18,7 +18,7 @@ _library = torch.library.Library("welter", "DEF")
 
 
 def handle_of(packed: Tensor, matrix: Any) -> Tensor:
-    """The handle, and any alias of it, keeps both alive."""
+    """The handle, and any alias of it, keeps both the bytes and the matrix alive."""
     packed.untyped_storage().matrix = matrix  # type: ignore[attr-defined]
     return packed[:1].detach()
 

@@ -25,13 +25,13 @@ class Routing:
         return torch.searchsorted(self.token_ends, every_row, right=True).clamp(max=len(self.token_ends) - 1)
 
     def spread(self, x: Tensor) -> Tensor:
-        """Each row's token of `x`."""
+        """Gives each row a copy of its token's values in `x`."""
         if _is_native(x):
             return _spread_tokens(x, self._places)
         return self.in_row_order(x.unsqueeze(1).expand(-1, self._places.shape[1], -1))
 
     def in_row_order(self, values: Tensor) -> Tensor:
-        """`values` has an entry for each token and choice."""
+        """Sorts `values`, which has an entry for each token and choice, as the rows are sorted."""
         values, count = values.flatten(0, 1), self._places.numel()
         spare_last = torch.where(self._places < 0, count, self._places).flatten().long()
         return values.new_zeros(count + 1, *values.shape[1:]).index_copy(0, spare_last, values)[:count]
