@@ -102,7 +102,7 @@ def test_pack_takes_a_name_on_the_hub_if_it_has_safetensors(weights, tmp_path, c
     ],
 )
 def test_a_failed_download_keeps_its_cause(error, cause, tmp_path, monkeypatch):
-    def download(name, revision, ignore_patterns, local_files_only):
+    def download(name, **options):
         reason = getattr(errors, error)("refused", response=mock.MagicMock()) if error else ConnectionError("no route")
         raise errors.LocalEntryNotFoundError("it is not in the cache") from reason
 
@@ -145,9 +145,8 @@ def test_a_base_from_the_hub_is_found_in_another_machines_cache(family, tmp_path
         ["pack", "--revision=v2", tuned, str(tmp_path / "delta"), "--base", base]
     )
     subprocess.run([cli.NATIVE_PROGRAM, *arguments], check=True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str((tmp_path / "hub").rename(tmp_path / "other")))
-    assert welter.unpack(tmp_path / "delta", tmp_path / "restored")["base_sha256"]
-    assert welter.verify(tmp_path / "delta", tmp_path / "restored", base=base)
+    monkeypatch.setenv("HF_HUB_CACHE", str((tmp_path / "hub").rename(tmp_path / "other")))
+    assert welter.verify(tmp_path / "delta", family[1])["base_sha256"]
 
 
 def test_a_shard_that_is_loaded_from_the_hub_brings_the_files_that_it_shares_with(family, tmp_path, monkeypatch):
@@ -155,11 +154,14 @@ def test_a_shard_that_is_loaded_from_the_hub_brings_the_files_that_it_shares_wit
     welter.pack(family[0], tmp_path / "remote", share=True)
     (snapshot := tmp_path / "hub/models--owner--model/snapshots" / ("1" * 40)).mkdir(parents=True)
 
-    def download(name, file, revision, cache_dir):
+    def download(name, revision, cache_dir, **options):
         assert (name, revision, cache_dir) == ("owner/model", snapshot.name, str(tmp_path / "hub"))
-        (snapshot / file).symlink_to(tmp_path / "remote" / file)
+        for file in (tmp_path / "remote").iterdir():
+            if not (snapshot / file.name).exists():
+                (snapshot / file.name).symlink_to(file)
+        return snapshot
 
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     (snapshot / "model.safetensors").symlink_to(shutil.copy(tmp_path / "remote/model.safetensors", tmp_path / "blob"))
     expected = safetensors.torch.load_file(family[0] / "model.safetensors")["w"]
     with pytest.raises(welter.Error, match=r"consolidated\.safetensors"):

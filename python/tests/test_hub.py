@@ -27,7 +27,7 @@ def hub(tmp_path, monkeypatch):
         (folder / "pytorch_model.bin").write_bytes(b"the same weights")
     welter.pack("remote/base", "remote/bundle")
 
-    def download(name, revision, local_files_only, ignore_patterns=()):
+    def download(name, ignore_patterns=(), **options):
         asked.append(name)
         snapshot = tmp_path / "cache" / f"models--{name.replace('/', '--')}" / "snapshots" / COMMIT
         unwanted = shutil.ignore_patterns(*ignore_patterns)
@@ -36,7 +36,6 @@ def hub(tmp_path, monkeypatch):
         )
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, *_, **__: asked.append(name))
     return asked
 
 

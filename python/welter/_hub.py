@@ -1,11 +1,11 @@
 """Models named by their repository on the Hugging Face Hub."""
 
 import contextlib
-import functools
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from welter import _core
 from welter._core import Error
@@ -14,9 +14,7 @@ _REPOSITORY_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*(@.+)?", re.ASCII)
 _WEIGHTS_IN_OTHER_FORMATS = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.gguf", "*.tflite"]
 _EXPORTS = ["*.onnx", "*.onnx_data", "onnx/*", "openvino/*", "coreml/*"]
 # Where the Hub's client keeps a revision.
-_SNAPSHOT = re.compile(
-    r"/models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)/snapshots/(?P<commit>[0-9a-f]{40})(?P<rest>/.*)?$"
-)
+_SNAPSHOT = re.compile(r"/models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)/snapshots/(?P<commit>[0-9a-f]{40})(/|$)")
 
 _Path = str | os.PathLike[str]
 BaseArgument = _Path | Iterable[_Path] | None
@@ -46,56 +44,53 @@ def resolve_bases(given: BaseArgument) -> list[Path]:
 
 
 def fetch_bases(given: BaseArgument, paths: Iterable[Path]) -> list[Path]:
-    """The bases that were given, and those further down their chain, or that of `paths`, that had to be downloaded."""
+    """The bases that were given, once the rest of their chain, or that of a delta among `paths`, is downloaded."""
     bases, seen = resolve_bases(given), set()
     waiting = bases[-1:] or list(paths)
     while waiting:
         places: tuple[Path, ...] = ()
         with contextlib.suppress(Error):  # Whatever opens a damaged file next says more.
             places = tuple(_core.base_places(waiting.pop()))
-        if not places or places in seen:
-            continue
-        seen.add(places)
-        # The cache may hold a revision's configuration without its weights.
-        waiting = [place for place in places if place.is_file() or any(place.rglob("*.safetensors"))][:1]
-        if not waiting and (snapshot := _SNAPSHOT.search(str(places[-1]))):
-            folder = _download(f"{snapshot['owner']}/{snapshot['name']}", snapshot["commit"])
-            bases.append(Path(f"{folder}{snapshot['rest'] or ''}"))
-            waiting = bases[-1:]
+        if places and places not in seen:
+            seen.add(places)
+            waiting = [next(filter(_has_weights, places), None) or fetch(places[-1])]
+            bases += (place for place in waiting if place not in places)
     return bases
 
 
-def fetch_file(file: Path) -> None:
-    """Downloads a file that is missing from a revision in the Hub's cache. Any other path is left as it is."""
-    snapshot = _SNAPSHOT.search(str(file))
-    if snapshot is None or file.exists():
-        return
-    from huggingface_hub import hf_hub_download
+def fetch(place: Path, into_same_cache: bool = False) -> Path:
+    """Downloads the revision that a missing file or folder belongs to, and says where that is now.
 
-    cache, name = snapshot.string[: snapshot.start()], f"{snapshot['owner']}/{snapshot['name']}"
-    try:
-        hf_hub_download(name, snapshot["rest"][1:], revision=snapshot["commit"], cache_dir=cache)
-    except Exception as error:
-        raise Error(f"{file} is needed, and downloading it failed: {_cause_of(error, snapshot['commit'])}") from error
+    A path outside a cache of the Hub is left as it is. The path of a base comes from a delta, which must not choose
+    where files are written, so by default they go to this user's cache.
+    """
+    if _has_weights(place) or not (snapshot := _SNAPSHOT.search(str(place))):
+        return place
+    cache, rest = snapshot.string[: snapshot.start()], snapshot.string[snapshot.end() :]
+    name = f"{snapshot['owner']}/{snapshot['name']}"
+    return _download(name, snapshot["commit"], cache if into_same_cache else None) / rest
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _has_weights(place: Path) -> bool:
+    """The cache may hold a revision's configuration alone."""
+    return place.is_file() or any(place.rglob("*.safetensors"))
+
+
+def _download(name: str, revision: str | None, cache: str | None = None) -> Path:
     """Leaves out the weights in other formats, unless the repository is a bundle, whose manifest lists them."""
     from huggingface_hub import constants, snapshot_download
 
     # Given a commit, some clients ask the Hub for its files even when they are offline.
-    download = functools.partial(snapshot_download, name, revision=revision, local_files_only=constants.HF_HUB_OFFLINE)
+    options: dict[str, Any] = {"revision": revision, "cache_dir": cache, "local_files_only": constants.HF_HUB_OFFLINE}
     try:
-        folder = Path(download(ignore_patterns=_WEIGHTS_IN_OTHER_FORMATS + _EXPORTS))
+        folder = Path(snapshot_download(name, ignore_patterns=_WEIGHTS_IN_OTHER_FORMATS + _EXPORTS, **options))
         if _core.is_bundle(folder):
-            return Path(download())
+            return Path(snapshot_download(name, **options))
     except Exception as error:  # The Hub's client lets its HTTP library's own exceptions through.
         failed = f"{name}: no such file or folder, and downloading it from the Hub failed"
         raise Error(f"{failed}: {_cause_of(error, revision)}") from error
-    if not any(folder.rglob("*.safetensors")):
-        raise Error(
-            f"{name} has no safetensors weights: fetch its other files with `hf download`, and name that folder"
-        )
+    if not _has_weights(folder):
+        raise Error(f"{name} has no safetensors weights: fetch its files with `hf download`, and name that folder")
     return folder
 
 

@@ -1,6 +1,7 @@
 """The `welter` command: the subcommands that need Python, and the native program for all the others."""
 
 import argparse
+import functools
 import math
 import os
 import platform
@@ -8,9 +9,8 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from importlib import import_module, metadata
+from importlib import metadata
 from pathlib import Path
-from types import ModuleType
 from typing import NoReturn
 
 from welter import Error, _core, _hub
@@ -23,7 +23,8 @@ def main() -> int:
     arguments = sys.argv[1:]
     try:
         if arguments and arguments[0] in _COMMANDS:
-            _COMMANDS[arguments[0]][1](arguments[1:])
+            summary, command = _COMMANDS[arguments[0]]
+            command(argparse.ArgumentParser(prog=f"welter {arguments[0]}", description=summary), arguments[1:])
             return 0
         if arguments in ([], ["-h"], ["--help"]):
             return _show_help(arguments)
@@ -37,26 +38,14 @@ def main() -> int:
         return 130
 
 
-def _generate(arguments: list[str]) -> None:
-    parser = _text_parser("generate", max_new_tokens=128)
+def _text(parser: argparse.ArgumentParser, arguments: list[str], is_chat: bool = False) -> None:
+    """`generate` and `chat`."""
     add = parser.add_argument
-    add("--prompt", action="append", required=True, metavar="TEXT", help="repeat it for a batch")
-    add("--raw", action="store_true", help="do not apply the model's chat template")
-    add("--json", action="store_true", help="print the texts and figures as one JSON object")
-    options = _parse_text_options(parser, arguments)
-    if options.raw and options.system is not None:
-        parser.error("--raw rules out --system, which the chat template applies")
-    _text_commands().run(options)
-
-
-def _chat(arguments: list[str]) -> None:
-    options = _parse_text_options(_text_parser("chat", max_new_tokens=1024), arguments)
-    _text_commands().chat(options)
-
-
-def _text_parser(command: str, max_new_tokens: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"welter {command}", description=_COMMANDS[command][0])
-    add = parser.add_argument
+    if not is_chat:
+        add("--prompt", action="append", required=True, metavar="TEXT", help="repeat it for a batch")
+        add("--raw", action="store_true", help="do not apply the model's chat template")
+        add("--json", action="store_true", help="print the texts and figures as one JSON object")
+    max_new_tokens = 1024 if is_chat else 128
     add("bundle", help="a bundle or an ordinary BF16 model: a folder, or a name on the Hugging Face Hub")
     add("--base", action="append", metavar="PATH", help="a delta's base, if it has moved; repeat it for a chain")
     add("--system", metavar="TEXT", help="a system message")
@@ -75,33 +64,29 @@ def _text_parser(command: str, max_new_tokens: int) -> argparse.ArgumentParser:
     add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
     add("--compile", action=argparse.BooleanOptionalAction, help="compile the decode step; default: on a GPU")
     add("--threads", type=_at_least(0, int), default=0, metavar="N", help="CPU threads; default: PyTorch's")
-    return parser
 
-
-def _parse_text_options(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
     options = parser.parse_args(arguments)
+    if not is_chat and options.raw and options.system is not None:
+        parser.error("--raw rules out --system, which the chat template applies")
     if options.memory is not None and options.layout != "auto":
         parser.error("--memory chooses the layouts itself, so --layout must be auto")
     if options.exact and (options.plan is not None or options.decode_ahead):
         parser.error("--exact rules out --plan and --decode-ahead")
     if "@" in options.bundle:  # transformers downloads a plain name itself.
         options.bundle = str(_hub.resolve(options.bundle))
-    return options
 
-
-def _text_commands() -> ModuleType:
     try:
         for library in ("torch", "transformers", "accelerate"):
             require(library)
-        return import_module("welter.generate.commands")
+        from welter.generate import commands
     except ModuleNotFoundError as error:
         raise Error(f"this needs PyTorch and transformers: pip install 'welter[torch]' ({error})") from error
     except ImportError as error:
         raise Error(str(error)) from error
+    (commands.chat if is_chat else commands.run)(options)
 
 
-def _report(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="welter report", description=_COMMANDS["report"][0])
+def _report(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("results", type=Path, nargs="+", help="JSON from bench, inspect, serving.py and peers.py")
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: the first file's name, ending in .html")
     options = parser.parse_args(arguments)
@@ -114,8 +99,7 @@ def _report(arguments: list[str]) -> None:
     print(_core.printable(str(output).encode(errors="backslashreplace").decode()))
 
 
-def _run(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="welter run", description=_COMMANDS["run"][0])
+def _run(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("program", help="a command, or a Python script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     command = arguments[1:] if arguments[:1] == ["--"] else arguments
@@ -130,9 +114,9 @@ def _run(arguments: list[str]) -> None:
 
 
 # Name, summary and function. Each imports what it needs when it runs, so that the others start quickly.
-_COMMANDS: dict[str, tuple[str, Callable[[list[str]], None]]] = {
-    "generate": ("Generate text from a bundle, then print the speed and the memory used", _generate),
-    "chat": ("Hold a conversation with a bundle, a line at a time", _chat),
+_COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser, list[str]], None]]] = {
+    "generate": ("Generate text from a bundle, then print the speed and the memory used", _text),
+    "chat": ("Hold a conversation with a bundle, a line at a time", functools.partial(_text, is_chat=True)),
     "report": ("Turn the results of bench, inspect and serving.py into one HTML page", _report),
     "run": ("Run a Python program so that it can read bundles, as if it began with `import welter.torch`", _run),
 }

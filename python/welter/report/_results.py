@@ -1,10 +1,12 @@
-"""Reads results files into checked records."""
+"""Reads results files. A row that the page only shows stays the JSON that it was, with its figures checked."""
 
 import json
 import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from welter import Error
 
@@ -15,6 +17,8 @@ CUBLAS = "cuBLAS"
 FEW_COUNTS = 12
 
 Json = dict[str, Any]
+Key = TypeVar("Key", bound=Hashable)
+Item = TypeVar("Item")
 
 
 class Matrix(NamedTuple):
@@ -52,19 +56,6 @@ class Timing:
         return f"full-decode from {self.layout}" if self.pipeline.startswith("full-decode") else self.pipeline
 
 
-@dataclass(frozen=True)
-class Summary:
-    """The built-in rule over a range of token counts. It has no figures if a check failed."""
-
-    matrix: Matrix
-    layout: str
-    pdl: bool
-    tokens: str
-    geometric_mean: float | None
-    worst: float | None
-    worst_tokens: float | None
-
-
 @dataclass
 class Run:
     """What `welter bench` measured on one device, from one file or several."""
@@ -73,7 +64,7 @@ class Run:
     baseline: str
     facts: list[Json] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
-    summaries: list[Summary] = field(default_factory=list)
+    summaries: list[Json] = field(default_factory=list)  # Of the built-in rule, over a range of token counts.
     failures: list[str] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
 
@@ -87,62 +78,24 @@ class Run:
 
     def sweeps(self) -> dict[Matrix, list[Timing]]:
         """The built-in rule's timings by rising token count, for each matrix that has many."""
-        found: dict[Matrix, list[Timing]] = {}
-        for timing in sorted(self.timings, key=lambda timing: timing.tokens):
-            if timing.is_default and not timing.reused and timing.speedup is not None:
-                found.setdefault(timing.matrix, []).append(timing)
+        timings = (it for it in self.timings if it.is_default and not it.reused and it.speedup is not None)
+        found = grouped(sorted(timings, key=lambda timing: timing.tokens), lambda timing: timing.matrix)
         return {matrix: rows for matrix, rows in sorted(found.items()) if len({it.tokens for it in rows}) > FEW_COUNTS}
-
-
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    dtype: str
-    shape: str
-    original_bytes: float
-    bits: dict[str, float]  # "stored", and each resident layout.
-    exponents: dict[int, float]
-
-
-@dataclass(frozen=True)
-class Model:
-    """What `welter inspect` found."""
-
-    source: str
-    original_bytes: float
-    stored_bytes: float
-    tensors: list[Tensor]
-
-
-@dataclass(frozen=True)
-class Load:
-    """A server under one number of concurrent requests, which is None if there is no limit."""
-
-    model: str
-    concurrency: int | None
-    tokens_per_second: float
-    first_token_ms: float
-    between_tokens_ms: float
-    speedup: float | None
-    cache_tokens: float | None
-
-
-@dataclass(frozen=True)
-class Serving:
-    """What the serving benchmark measured."""
-
-    source: str
-    device: str
-    loads: list[Load]
-    failures: list[str]
 
 
 @dataclass
 class Results:
     runs: dict[tuple[str, int], Run] = field(default_factory=dict)
-    models: list[Model] = field(default_factory=list)
+    models: list[Json] = field(default_factory=list)
     peers: list[Json] = field(default_factory=list)
-    servings: list[Serving] = field(default_factory=list)
+    servings: list[Json] = field(default_factory=list)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
 def read_results(paths: list[Path]) -> Results:
@@ -191,6 +144,10 @@ def _optional(row: Json, key: str) -> float | None:
     return None if row.get(key) is None else _number(row[key])
 
 
+def _figures(row: Json, *required: str, optional: Iterable[str] = ()) -> Json:
+    return {key: _number(row[key]) for key in required} | {key: _optional(row, key) for key in optional}
+
+
 def _add_run(results: Results, path: Path, document: Json, is_whole: bool) -> None:
     facts = document["run"]
     on_gpu = "cublas" in facts
@@ -220,10 +177,11 @@ def _with_mode(row: Json, key: str) -> str:
     return str(row[key]) if row.get("mode", "fast") == "fast" else f"{row[key]}, {row['mode']}"
 
 
-def _summary(row: Json) -> Summary:
-    figures = (_optional(row, key) for key in ("geometric_mean_speedup", "worst_speedup", "worst_tokens"))
+def _summary(row: Json) -> Json:
+    """It has no figures if a check failed."""
+    figures = _figures(row, optional=("geometric_mean_speedup", "worst_speedup", "worst_tokens"))
     tokens = "–".join(dict.fromkeys(str(int(row[key])) for key in ("first_tokens", "last_tokens")))
-    return Summary(_matrix(row), _with_mode(row, "layout"), bool(row["pdl"]), tokens, *figures)
+    return figures | {"matrix": _matrix(row), "layout": _with_mode(row, "layout"), "pdl": row["pdl"], "tokens": tokens}
 
 
 def _timing(matrix: Matrix, row: Json, speedup_key: str) -> Timing:
@@ -245,23 +203,23 @@ def _timing(matrix: Matrix, row: Json, speedup_key: str) -> Timing:
     )
 
 
-def _model(path: Path, document: Json) -> Model:
-    tensors = []
-    for entry in document["tensors"]:
-        layouts = entry.get("resident", {}).get("layouts", {})
-        bits = {"stored": _optional(entry, "stored_bits")} | {name: _number(it["bits"]) for name, it in layouts.items()}
-        histogram = entry.get("exponents", {"first": 0, "counts": []})
-        tensors.append(
-            Tensor(
-                name=str(entry["name"]),
-                dtype=str(entry["dtype"]),
-                shape="×".join(map(str, entry["shape"])),
-                original_bytes=_number(entry["original_bytes"]),
-                bits={name: value for name, value in bits.items() if value is not None},
-                exponents=dict(enumerate(map(_number, histogram["counts"]), int(histogram["first"]))),
-            )
-        )
-    return Model(path.name, _number(document["original_bytes"]), _number(document["stored_bytes"]), tensors)
+def _model(path: Path, document: Json) -> Json:
+    """What `welter inspect` found."""
+    tensors = list(map(_tensor, document["tensors"]))
+    return _figures(document, "original_bytes", "stored_bytes") | {"source": path.name, "tensors": tensors}
+
+
+def _tensor(entry: Json) -> Json:
+    layouts = entry.get("resident", {}).get("layouts", {})
+    bits = {"stored": _optional(entry, "stored_bits")} | {name: _number(it["bits"]) for name, it in layouts.items()}
+    histogram = entry.get("exponents", {"first": 0, "counts": []})
+    return _figures(entry, "original_bytes") | {
+        "name": str(entry["name"]),
+        "dtype": str(entry["dtype"]),
+        "shape": "×".join(map(str, entry["shape"])),
+        "bits": {name: value for name, value in bits.items() if value is not None},
+        "exponents": dict(enumerate(map(_number, histogram["counts"]), int(histogram["first"]))),
+    }
 
 
 def _is_serving(document: Json) -> bool:
@@ -270,28 +228,21 @@ def _is_serving(document: Json) -> bool:
     return Path(command[0]).name == "serving.py" or any("concurrency" in row for row in document["rows"])
 
 
-def _serving(path: Path, document: Json) -> Serving:
+def _serving(path: Path, document: Json) -> Json:
+    """What the serving benchmark measured. A load is a server under a number of concurrent requests, or of None."""
     loads = [
-        Load(
-            model=str(row["model"]),
-            concurrency=None if row["concurrency"] is None else int(row["concurrency"]),
-            tokens_per_second=_number(row["tokens_per_second"]),
-            first_token_ms=_number(row["first_token_ms"]),
-            between_tokens_ms=_number(row["between_tokens_ms"]),
-            speedup=_optional(row, "speedup"),
-            cache_tokens=_optional(row, "cache_tokens"),
-        )
+        _figures(row, "tokens_per_second", "first_token_ms", "between_tokens_ms", optional=("speedup", "cache_tokens"))
+        | {"model": str(row["model"]), "concurrency": None if row["concurrency"] is None else int(row["concurrency"])}
         for row in document["rows"]
         if "error" not in row
     ]
     failures = [f"{row['model']}: {row['error']}" for row in document["rows"] if "error" in row]
-    loads.sort(key=lambda load: load.concurrency or math.inf)
-    return Serving(path.name, str(document["run"]["device"]), loads, failures)
+    loads.sort(key=lambda load: load["concurrency"] or math.inf)
+    return {"source": path.name, "device": document["run"]["device"], "loads": loads, "failures": failures}
 
 
 def _peer(run: Json, row: Json) -> Json:
-    figures = ("bits_per_weight", "microseconds", "gigabytes_per_second", "speedup_over_torch")
-    return {key: _optional(row, key) for key in figures} | {
+    return _figures(row, optional=("bits_per_weight", "microseconds", "gigabytes_per_second", "speedup_over_torch")) | {
         "device": run["device"],
         "codec": f"{row.get('codec', row['package'])} {row.get('version', '')}",
         "shape": f"{row['out_features']}×{row['in_features']}",

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 
-from welter.report._results import CUBLAS, FEW_COUNTS, Load, Matrix, Run, Serving, Timing
+from welter.report._results import CUBLAS, FEW_COUNTS, Json, Matrix, Run, Timing, grouped
 
 # Runs of one benchmark differ by about this much, so a smaller gain is not called one.
 CLEAR_GAIN = 1.02
@@ -31,17 +31,15 @@ def judge(run: Run) -> Verdict:
     return Verdict(_headline(ours) if ours else "No verdict: no compressed product was timed.", details)
 
 
-def judge_serving(serving: Serving) -> Verdict:
+def judge_serving(serving: Json) -> Verdict:
     """Judges by the throughput of the one packed model that wins most, since a server keeps its layout at any load."""
-    controls = {load.concurrency: load for load in serving.loads if load.model == "bf16"}
-    compared: dict[str, list[Load]] = defaultdict(list)
-    for load in serving.loads:
-        if load.model != "bf16" and load.concurrency in controls and load.speedup is not None:
-            compared[load.model].append(load)
+    controls = {load["concurrency"]: load for load in serving["loads"] if load["model"] == "bf16"}
+    others = (load for load in serving["loads"] if load["model"] != "bf16" and load["speedup"] is not None)
+    compared = grouped((load for load in others if load["concurrency"] in controls), lambda load: load["model"])
     details = [_describe_server(model, loads, controls) for model, loads in compared.items()]
     # Other projects' codecs and `dense` are controls.
     packed = [model for model in compared if model.startswith(PACKED_LAYOUTS)]
-    wins = {model: sum((load.speedup or 0) >= CLEAR_GAIN for load in compared[model]) for model in packed}
+    wins = {model: sum(load["speedup"] >= CLEAR_GAIN for load in compared[model]) for model in packed}
     if not packed:
         return Verdict("No verdict: no packed model was measured beside BF16.", details)
     best = max(packed, key=wins.__getitem__)
@@ -49,23 +47,23 @@ def judge_serving(serving: Serving) -> Verdict:
         return Verdict("Compression does not pay in throughput under any load measured.", details)
     if wins[best] == len(controls):
         return Verdict(f"Compression pays: {best} is faster than BF16 under every load measured.", details)
-    share = f"{wins[best]} of the {len(controls)} loads"
-    return Verdict(f"Compression pays in part: {best} is faster than BF16 under {share} measured.", details)
+    part = f"{wins[best]} of the {len(controls)} loads"
+    return Verdict(f"Compression pays in part: {best} is faster than BF16 under {part} measured.", details)
 
 
-def _describe_server(model: str, loads: list[Load], controls: dict[int | None, Load]) -> str:
-    worst = min(loads, key=lambda load: load.speedup or 0)
-    parts = [f"throughput {_span(load.speedup or 0 for load in loads)}×"]
+def _describe_server(model: str, loads: list[Json], controls: dict[int | None, Json]) -> str:
+    worst = min(loads, key=lambda load: load["speedup"])["concurrency"]
+    parts = [f"throughput {_span(load['speedup'] for load in loads)}×"]
     if len(loads) > 1:
-        parts[0] += f" (least at concurrency {worst.concurrency})" if worst.concurrency else " (least with no limit)"
+        parts[0] += f" (least at concurrency {worst})" if worst else " (least with no limit)"
     for figure, name in (
         ("first_token_ms", "time to the first token"),
         ("between_tokens_ms", "time between tokens"),
         ("cache_tokens", "room in the KV cache"),
     ):
-        pairs = ((getattr(load, figure), getattr(controls[load.concurrency], figure)) for load in loads)
-        if shares := [ours / control for ours, control in pairs if ours and control]:
-            parts.append(f"{name} {_span(shares)}×")
+        pairs = ((load[figure], controls[load["concurrency"]][figure]) for load in loads)
+        if ratios := [ours / control for ours, control in pairs if ours and control]:
+            parts.append(f"{name} {_span(ratios)}×")
     return f"{model} against BF16: {'; '.join(parts)}."
 
 

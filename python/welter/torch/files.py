@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from welter import _core
-from welter._hub import BaseArgument, fetch_bases, fetch_file, resolve, resolve_bases
+from welter._hub import BaseArgument, fetch, fetch_bases, resolve, resolve_bases
 from welter.torch.native import queue_on
 
 _DTYPE_NAMES = {
@@ -97,7 +97,7 @@ def stored_tensors(
         with lock:
             if not is_ready:
                 for file in reader.needed_files() if download else ():
-                    fetch_file(file)
+                    fetch(file, into_same_cache=True)
                 reader.open_bases(fetch_bases(base, opened) if download else resolve_bases(base))
                 is_ready = True
         return reader

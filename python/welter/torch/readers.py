@@ -139,7 +139,7 @@ def _unpacked(source: Any) -> Iterator[Any]:
         yield source
         return
     with tempfile.TemporaryDirectory() as folder:
-        if isinstance(source, io.IOBase):
+        if not isinstance(source, str | os.PathLike):
             with Path(folder, "packed").open("wb") as copy:
                 shutil.copyfileobj(source, copy)
             source = copy.name
