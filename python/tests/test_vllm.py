@@ -305,21 +305,20 @@ def test_reloaded_weights_answer_as_a_fresh_engine_does(architecture, tmp_path):
 
 def test_weights_that_grow_a_little_stay_in_their_slab(tmp_path):
     """As a few steps of training would leave them. This is the first reload, so only the load can have left room."""
-    from welter.integrations.vllm.graphs import Watch
 
-    def sizes_of(model):
-        return [weight._storage.nbytes for weight in model.parameters() if isinstance(weight, wt.PackedTensor)]
+    def places_of(model):
+        storages = [weight._storage for weight in model.parameters() if isinstance(weight, wt.PackedTensor)]
+        return torch.tensor([(storage.matrix.address, storage.nbytes) for storage in storages]).unbind(1)
 
     model = with_outliers(small_model(hidden_size=1024, intermediate_size=2048, num_attention_heads=16), 0.01)
-    first = save_and_pack(model, tmp_path / "first")[1]
-    with engine(first) as llm:
-        watch, (before,) = Watch(), llm.apply_model(sizes_of)
+    with engine(save_and_pack(model, tmp_path / "first")[1]) as llm:
+        ((addresses, sizes),) = llm.apply_model(places_of)
         second = save_and_pack(with_outliers(model, 0.0007), tmp_path / "second")[1]
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
-        (after,) = llm.apply_model(sizes_of)
-        assert max(new - old for new, old in zip(after, before, strict=True)) > 512  # More than alignment leaves.
-        assert not watch.has_moved(ranks_share_graphs=False)
         assert_same_logits(llm, model)
+        ((new_addresses, new_sizes),) = llm.apply_model(places_of)
+    assert (new_sizes - sizes).max() > 512  # More than alignment alone leaves free.
+    assert torch.equal(new_addresses, addresses)
 
 
 CHANGES = {
