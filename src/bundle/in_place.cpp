@@ -11,7 +11,7 @@ namespace welter::bundle {
 
 void begin_changes(const fs::path& root) {
   if (is_present(root / kInPlaceName)) return;
-  create_file(root / kInPlaceName, root, {}, [](const Sink& /*sink*/) {});
+  create_file(root / kInPlaceName, root, {.mode = 0600}, [](const Sink& /*sink*/) {});
   sync_folder(root);
 }
 

@@ -37,7 +37,7 @@ Permissions Permissions::for_replacing(const fs::path& path) {
 
 Permissions Permissions::with_execution(bool is_executable) const {
   Permissions changed = *this;
-  changed.mode = (mode & 0666) | (is_executable ? (mode & 0444) >> 2 : 0);
+  if (is_executable != ((mode & S_IXUSR) != 0)) changed.mode = (mode & 0666) | (is_executable ? (mode & 0444) >> 2 : 0);
   return changed;
 }
 

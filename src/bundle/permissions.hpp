@@ -23,7 +23,7 @@ struct Permissions {
   /// For a file that takes another's place: the same mode and, as far as the system lets us, the same owner.
   static Permissions for_replacing(const std::filesystem::path& path);
 
-  /// The same, with execution allowed to all who may read, or to nobody.
+  /// The same, for a copy that has lost or gained its executable bit: all who may read it may run it, or nobody.
   [[nodiscard]] Permissions with_execution(bool is_executable) const;
 
   /// What to create the file with. A replacement is private until `apply`.

@@ -111,7 +111,9 @@ Entry StoredBundle::stored_form(const Entry& entry) const {
 
 InputFile StoredBundle::open(const Entry& form) const {
   if (!is_present(path_of(form))) {
-    throw Error(fmt::format("{} is incomplete: {} is missing{}", shown(path_), printable(form.path), advice_for(form)));
+    const bool has_folder = is_present(path_of(form).parent_path());
+    throw Error(fmt::format("{} is incomplete: {} is missing{}", shown(path_), printable(form.path),
+                            has_folder ? advice_for(form) : "; `welter update` accepts that its folder was deleted"));
   }
   InputFile file(path_of(form));
   if (file.size() != form.stored_bytes) {
@@ -218,7 +220,7 @@ void StoredBundle::warn_of_unlisted(Work& work) const {
   for (const Entry& entry : entries()) {
     if (entry.storage == Storage::folder) warn_in(entry.path + '/');
   }
-  if (std::ranges::none_of(entries(), &Entry::lacks_checksum)) return;
+  if (!is_present(path_ / kInPlaceName) && std::ranges::none_of(entries(), &Entry::lacks_checksum)) return;
   work.warn(shown(path_) +
             " is partly packed, or was moved out of a bundle, so only its packed files can be checked; " +
             "`welter pack --in-place` makes it a whole bundle");

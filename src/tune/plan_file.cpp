@@ -253,7 +253,8 @@ void write_plan(const Plan& plan, const fs::path& path) {
 
   const fs::path temporary = fmt::format("{}.{}.tmp", target.native(), syscall(SYS_gettid));
   try {
-    bundle::create_file(temporary, path, {},
+    bundle::create_file(temporary, path,
+                        bundle::is_present(target) ? bundle::Permissions::for_replacing(target) : bundle::Permissions(),
                         [&](const bundle::Sink& sink) { sink(0, std::as_bytes(std::span(text))); });
     if (std::rename(temporary.c_str(), target.c_str()) != 0) bundle::throw_system_error("write", path);
   } catch (const Error&) {

@@ -56,6 +56,7 @@ def test_each_checkpoint_of_a_packed_run_outlives_the_others_and_the_run(in_plac
     optimizers = [file for file in report["files"] if file["path"].endswith("optimizer.pt")]
     assert all(0.6 < file["stored_bytes"] / file["original_bytes"] < 0.7 for file in optimizers)
     shutil.rmtree(bundle / "step-1")
+    assert "`welter update` accepts that its folder" in welter("verify", bundle, status=1).stderr
     welter("verify", bundle / "step-2", "--against", tmp_path / "original/step-2")
     assert "removed step-1/model.safetensors" in report_of("update", bundle)["changes"]
     welter("verify", bundle)
@@ -144,7 +145,7 @@ def modes_in(folder):
 @pytest.mark.parametrize("in_place", [False, True])
 def test_no_step_gives_anyone_more_access(in_place, model, tmp_path):
     write_folder(model, {"private/notes.txt": b"", "run.sh": b""})
-    wanted = {".": 0o750, "private": 0o700, "model.safetensors": 0o600, "config.json": 0o640, "run.sh": 0o700}
+    wanted = {".": 0o750, "private": 0o700, "model.safetensors": 0o600, "config.json": 0o640, "run.sh": 0o744}
     wanted["private/notes.txt"] = 0o400
     for name, mode in wanted.items():
         (model / name).chmod(mode)
