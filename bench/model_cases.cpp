@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 
+#include "base/text.hpp"
 #include "welter/bundle.hpp"
 
 namespace welter::bench {

@@ -6,9 +6,12 @@
 #include <iostream>
 #include <memory>
 
+#include "base/text.hpp"
 #include "bundle_text.hpp"
 #include "commands.hpp"
 #include "pipes.hpp"
+#include "storage/read/recognise.hpp"
+#include "storage/read/report.hpp"
 #include "terminal.hpp"
 
 namespace welter::cli {
@@ -39,8 +42,9 @@ struct Result {
 };
 
 /// Adds a subcommand with the options that all share.
-std::pair<CLI::App*, Options*> add_command(CLI::App& app, const char* name, const char* description,
-                                           const std::function<Result(const Options&, const Job&, Spool&)>& run) {
+std::pair<CLI::App*, Options*> add_command(
+    CLI::App& app, const char* name, const char* description,
+    const std::function<Result(const Options&, const CallOptions&, Spool&)>& run) {
   const auto options = std::make_shared<Options>();
   CLI::App* command = app.add_subcommand(name, description);
   command->add_option("--threads", options->threads, "CPU threads (default: every core, up to 32)")
@@ -50,15 +54,15 @@ std::pair<CLI::App*, Options*> add_command(CLI::App& app, const char* name, cons
   command->callback([name, options, run] {
     if (is_pipe(options->to)) require_output_pipe();
     Result result;
-    const auto action = [&](Job job) {
-      job.threads = options->threads;
+    const auto action = [&](CallOptions call) {
+      call.threads = options->threads;
       Spool spool;
-      result = run(*options, job, spool);
+      result = run(*options, call, spool);
     };
-    with_terminal_job(name, !options->quiet, action,
-                      options->in_place      ? "nothing is lost, and the same command goes on from here"
-                      : is_pipe(options->to) ? "the output is incomplete"
-                                             : "nothing was written");
+    run_in_terminal(name, !options->quiet, action,
+                    options->in_place      ? "nothing is lost, and the same command goes on from here"
+                    : is_pipe(options->to) ? "the output is incomplete"
+                                           : "nothing was written");
     for (const std::string& loss : result.losses) std::cerr << "welter: lost: " << loss << '\n';
     if (!is_pipe(options->to)) {
       print_result(result.text);
@@ -95,7 +99,7 @@ Result result(const Options& options, const Report& report, const std::string& d
   return {fmt::format("{}: {}", printable(done), summary(report, is_chosen || !report.losses.empty())), report.losses};
 }
 
-Result run_pack(const Options& given, const Job& job, Spool& spool) {
+Result run_pack(const Options& given, const CallOptions& call, Spool& spool) {
   const bool is_piped = is_pipe(given.to);
   const PackOptions options = {.only = given.only,
                                .bases = given.bases(),
@@ -103,35 +107,35 @@ Result run_pack(const Options& given, const Job& job, Spool& spool) {
                                .share = given.share,
                                // What goes into a pipe is taken to come out in the working directory.
                                .final_path = is_piped ? given.to : ""};
-  if (given.in_place) return result(given, pack_in_place(given.from, job, options), "Packed " + given.from);
+  if (given.in_place) return result(given, pack_in_place(given.from, call, options), "Packed " + given.from);
   std::error_code ignored;
   if (is_piped && !is_pipe(given.from) && std::filesystem::is_directory(given.from, ignored)) {
     throw Error(fmt::format("a pipe takes one file, and {} is a folder: pack it to a folder, and send that with tar",
                             printable(given.from)));
   }
   const Report report =
-      pack(spool.input(given.from, job), is_piped ? spool.output() : std::filesystem::path(given.to), job, options);
-  if (is_piped) spool.send_output(job);
+      pack(spool.input(given.from, call), is_piped ? spool.output() : std::filesystem::path(given.to), call, options);
+  if (is_piped) spool.send_output(call);
   return result(given, report, is_piped ? "Packed" : "Packed " + given.to);
 }
 
-Result run_unpack(const Options& given, const Job& job, Spool& spool) {
-  if (given.in_place) return result(given, unpack_in_place(given.from, job, given.bases()), "Unpacked " + given.from);
+Result run_unpack(const Options& given, const CallOptions& call, Spool& spool) {
+  if (given.in_place) return result(given, unpack_in_place(given.from, call, given.bases()), "Unpacked " + given.from);
   const UnpackOptions options = {given.bases(), given.only, given.salvage};
-  const std::filesystem::path bundle = spool.input(given.from, job);
+  const std::filesystem::path bundle = spool.input(given.from, call);
   const bool is_piped = is_pipe(given.to);
   const Report report =
-      is_piped ? unpack_to_stream(bundle, write_to_pipe, job, options) : unpack(bundle, given.to, job, options);
+      is_piped ? unpack_to_stream(bundle, write_to_pipe, call, options) : unpack(bundle, given.to, call, options);
   return result(given, report, is_piped ? "Unpacked" : "Unpacked " + given.to, !given.only.empty());
 }
 
-Result run_verify(const Options& given, const Job& job, Spool& spool) {
+Result run_verify(const Options& given, const CallOptions& call, Spool& spool) {
   std::optional<std::filesystem::path> against;
   if (given.against && is_pipe(*given.against) && is_pipe(given.from)) {
     throw CLI::ValidationError("--against", "only one of the two can come from the pipe");
   }
-  if (given.against) against = spool.input(*given.against, job);
-  const Report report = verify(spool.input(given.from, job), against, job, given.bases());
+  if (given.against) against = spool.input(*given.against, call);
+  const Report report = verify(spool.input(given.from, call), against, call, given.bases());
   const std::string restores = against ? ", and restores " + *given.against + " exactly" : "";
   const char* exception = report.left_out.empty() ? "" : ", except for what is listed below";
   Result verdict = result(given, report, given.from + " is sound" + restores + exception);
@@ -141,19 +145,19 @@ Result run_verify(const Options& given, const Job& job, Spool& spool) {
   return verdict;
 }
 
-Result run_update(const Options& given, const Job& job, Spool& /*spool*/) {
-  const Report report = update(given.from, job);
+Result run_update(const Options& given, const CallOptions& call, Spool& /*spool*/) {
+  const Report report = update(given.from, call);
   if (given.json) return {to_json(report)};
   std::string text;
   for (const std::string& change : report.changes) text += printable(change) + '\n';
   return {text + printable(report.changes.empty() ? given.from + " is up to date" : "Updated " + given.from)};
 }
 
-Result run_inspect(const Options& given, const Job& job, Spool& spool) {
-  const std::filesystem::path path = spool.input(given.from, job);
+Result run_inspect(const Options& given, const CallOptions& call, Spool& spool) {
+  const std::filesystem::path path = spool.input(given.from, call);
   // A model that is not packed has to be read in any case.
   const bool values = given.values.value_or(given.json || !is_bundle(path));
-  const std::string json = inspect(path, job, {given.bases(), values, given.values.value_or(true)});
+  const std::string json = inspect(path, call, {given.bases(), values, given.values.value_or(true)});
   return {given.json ? json : describe_inspection(json, given.tensors, values)};
 }
 

@@ -1,4 +1,5 @@
 #include "bundle_text.hpp"
+#include "base/text.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

@@ -7,6 +7,7 @@
 
 #include "base/driver.hpp"
 #include "base/synthetic.hpp"
+#include "base/text.hpp"
 #include "commands.hpp"
 #include "terminal.hpp"
 #include "tune/plan_file.hpp"

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/driver.hpp"
-#include "welter/bundle.hpp"
+#include "base/text.hpp"
 #include "welter/device.hpp"
 #include "welter/error.hpp"
 

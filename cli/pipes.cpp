@@ -1,4 +1,5 @@
 #include "pipes.hpp"
+#include "base/text.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -27,13 +28,13 @@ File open_file(const fs::path& path, const char* mode) {
 }
 
 void copy_all(std::FILE* from, const char* name, const std::function<void(std::span<const std::byte>)>& write,
-              const Job& job) {
+              const CallOptions& call) {
   std::vector<std::byte> buffer(1 << 20);
   while (std::feof(from) == 0) {
     const std::size_t count = std::fread(buffer.data(), 1, buffer.size(), from);
     if (std::ferror(from) != 0) throw_cannot(fmt::format("read {}", name));
     write(std::span(buffer).first(count));
-    if (job.progress && !job.progress(0, 0)) throw Cancelled();
+    if (call.progress && !call.progress(0, 0)) throw Cancelled();
   }
 }
 
@@ -64,7 +65,7 @@ const fs::path& Spool::folder() {
   return folder_ = name;
 }
 
-fs::path Spool::input(const fs::path& path, const Job& job) {
+fs::path Spool::input(const fs::path& path, const CallOptions& call) {
   if (!is_pipe(path)) return path;
   if (fcntl(STDIN_FILENO, F_GETFD) < 0) throw_cannot("read standard input");
   if (isatty(STDIN_FILENO) != 0) throw Error("standard input is a terminal: give it a file or a pipe");
@@ -74,7 +75,7 @@ fs::path Spool::input(const fs::path& path, const Job& job) {
     if (std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() && std::fflush(file.get()) == 0) return;
     throw_cannot(fmt::format("keep standard input in {} (TMPDIR chooses the place)", printable(folder_.native())));
   };
-  copy_all(stdin, "standard input", write, job);
+  copy_all(stdin, "standard input", write, call);
   // A program that fails before it writes leaves its pipe empty.
   if (fs::file_size(spooled) == 0) throw Error("standard input is empty");
   return spooled;
@@ -82,9 +83,9 @@ fs::path Spool::input(const fs::path& path, const Job& job) {
 
 fs::path Spool::output() { return folder() / "standard output"; }
 
-void Spool::send_output(const Job& job) {
+void Spool::send_output(const CallOptions& call) {
   const File file = open_file(output(), "rb");
-  copy_all(file.get(), "the temporary file", write_to_pipe, job);
+  copy_all(file.get(), "the temporary file", write_to_pipe, call);
 }
 
 }  // namespace welter::cli

@@ -25,10 +25,10 @@ class Spool {
   ~Spool();
 
   /// `path`, or for `-` a file with all of standard input.
-  std::filesystem::path input(const std::filesystem::path& path, const Job& job);
+  std::filesystem::path input(const std::filesystem::path& path, const CallOptions& call);
   /// Where to create the file that `send_output` will send.
   std::filesystem::path output();
-  void send_output(const Job& job);
+  void send_output(const CallOptions& call);
 
  private:
   const std::filesystem::path& folder();

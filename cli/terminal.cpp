@@ -66,21 +66,21 @@ class ProgressLine {
 
 }  // namespace
 
-void with_terminal_job(const char* verb, bool shows_progress, const std::function<void(Job)>& action,
-                       const char* if_interrupted) {
+void run_in_terminal(const char* verb, bool shows_progress, const std::function<void(CallOptions)>& action,
+                     const char* if_interrupted) {
   catch_signals();
   ProgressLine line(verb);
-  Job job;
-  job.progress = [&](std::uint64_t done, std::uint64_t total) {
+  CallOptions call;
+  call.progress = [&](std::uint64_t done, std::uint64_t total) {
     if (shows_progress) line.update(done, total);
     return caught_signal == 0;
   };
-  job.warn = [&](const std::string& message) {
+  call.warn = [&](const std::string& message) {
     line.clear();
     std::cerr << "welter: warning: " << message << '\n';
   };
   try {
-    action(job);
+    action(call);
   } catch (const Cancelled&) {
     line.clear();
     std::cerr << "welter: interrupted; " << if_interrupted << '\n';

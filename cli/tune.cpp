@@ -4,6 +4,7 @@
 #include <iostream>
 #include <memory>
 
+#include "base/text.hpp"
 #include "commands.hpp"
 #include "load/budget.hpp"
 #include "options.hpp"

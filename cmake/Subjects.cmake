@@ -13,14 +13,13 @@ endfunction()
 # Makes a target from the folder src/NAME: welter_kv from kv, and welter_weights_cpu from weights/cpu.
 #   DEPENDS  the subjects below it. It may also use what those depend on.
 #   HEADERS  its public headers, in include/welter/.
-#   FOLDERS  other folders of src/ that belong to it.
 function(welter_add_subject name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "DEPENDS;HEADERS;FOLDERS;SOURCES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "DEPENDS;HEADERS;SOURCES")
   string(REPLACE / _ target welter_${name})
   welter_add_objects(${target} ${arg_SOURCES})
 
   list(TRANSFORM arg_HEADERS PREPEND welter/)
-  set(visible ${name} ${arg_FOLDERS} ${arg_HEADERS})
+  set(visible ${name} ${arg_HEADERS})
   foreach(below ${arg_DEPENDS})
     string(REPLACE / _ lower_target welter_${below})
     target_link_libraries(${target} PUBLIC ${lower_target})
@@ -33,11 +32,9 @@ function(welter_add_subject name)
   # The compiler has one include path for all subjects, and the public headers of all lie in one folder. So the
   # includes are checked by a step of the build that runs before the subject is compiled.
   list(TRANSFORM arg_HEADERS PREPEND ${PROJECT_SOURCE_DIR}/include/ OUTPUT_VARIABLE files)
-  foreach(folder ${name} ${arg_FOLDERS})
-    set(path ${PROJECT_SOURCE_DIR}/src/${folder})
-    file(GLOB_RECURSE found CONFIGURE_DEPENDS ${path}/*.[ch]pp ${path}/*.cu ${path}/*.cuh)
-    list(APPEND files ${found})
-  endforeach()
+  set(path ${PROJECT_SOURCE_DIR}/src/${name})
+  file(GLOB_RECURSE found CONFIGURE_DEPENDS ${path}/*.[ch]pp ${path}/*.cu ${path}/*.cuh)
+  list(APPEND files ${found})
   set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/CheckIncludes.cmake)
   add_custom_command(OUTPUT includes.checked
     COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DSUBJECT=${name} "-DVISIBLE=${visible}" "-DFILES=${files}" -P ${script}

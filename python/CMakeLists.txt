@@ -20,7 +20,7 @@ endif()
 file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.cpp)
 # STABLE_ABI takes effect in a wheel for Python 3.12 or later, which then serves them all.
 nanobind_add_module(welter_python STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
-target_link_libraries(welter_python PRIVATE welter)
+target_link_libraries(welter_python PRIVATE welter nlohmann_json::nlohmann_json)
 target_include_directories(welter_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(welter_python PRIVATE WELTER_VERSION="${PROJECT_VERSION}")
 set_target_properties(welter_python PROPERTIES OUTPUT_NAME _core)

@@ -14,6 +14,7 @@
 #include <string_view>
 #include <vector>
 
+#include "welter/call_options.hpp"
 #include "welter/device.hpp"
 #include "welter/error.hpp"
 
@@ -21,21 +22,6 @@
 namespace welter {
 
 // ---- Whole models and files
-
-/// Thrown when `Job::progress` asks to stop.
-class Cancelled : public Error {
- public:
-  Cancelled() : Error("cancelled") {}
-};
-
-/// How a long call runs. Callbacks may be empty, and run on the calling thread, so they may also throw.
-struct Job {
-  int threads = 0;  ///< 0 is OpenMP's default. The output is the same for any count.
-  /// Called every few megabytes with counts of original bytes. Returning false cancels the call.
-  std::function<bool(std::uint64_t done_bytes, std::uint64_t total_bytes)> progress{};
-  /// Called as each of the report's warnings arises.
-  std::function<void(const std::string& message)> warn{};
-};
 
 /// Models or bundles that a delta was packed against: its base, that one's base, and so on. Any that is left out is
 /// looked for where it was at packing, or in the Hub's cache on this machine. It is an error if a tensor that the delta
@@ -61,9 +47,6 @@ struct Report {
   std::vector<std::string> left_out{};  ///< The source's files and folders that are not in the bundle.
 };
 
-/// One object with the members' names as keys.
-std::string to_json(const Report& report);
-
 struct PackOptions {
   /// If there are globs, just the tensors whose whole name matches one are compressed. It is an error if none does.
   std::vector<std::string> only{};
@@ -79,25 +62,13 @@ struct PackOptions {
 
 /// Packs a model folder, or one file of any kind. Whatever is packed already is read as its original, so this also
 /// flattens a delta, or moves it to another base. `destination` must not exist, and appears whole or not at all.
-Report pack(const std::filesystem::path& source, const std::filesystem::path& destination, const Job& job = {},
+Report pack(const std::filesystem::path& source, const std::filesystem::path& destination, const CallOptions& call = {},
             const PackOptions& options = {});
 
 /// Turns a folder or a file into its own bundle, with room on the disk for one more file. Each is replaced only once
 /// its packed form has been read back, and none that is open for writing. However it is stopped, nothing is lost, and
 /// the same call goes on from there. In a bundle it packs what is new. It refuses bases.
-Report pack_in_place(const std::filesystem::path& path, const Job& job = {}, const PackOptions& options = {});
-
-struct SaveOptions {
-  std::vector<std::string> removed{};  ///< Files to delete, such as old shards, relative to the folder.
-  bool pack = false;
-  Bases bases{};  ///< As for `pack`.
-};
-
-/// Moves the files under `staged`, which a library has just written, to the same paths in `folder`, packed or as they
-/// are. It amends any manifest that lists a file which it replaces, and touches no other file, except to make one stand
-/// alone that shared tensors with a replaced one. Nothing in `folder` changes until all the new files are on its disk.
-Report save_files(const std::filesystem::path& staged, const std::filesystem::path& folder, const Job& job = {},
-                  const SaveOptions& options = {});
+Report pack_in_place(const std::filesystem::path& path, const CallOptions& call = {}, const PackOptions& options = {});
 
 struct UnpackOptions {
   Bases bases{};
@@ -109,26 +80,26 @@ struct UnpackOptions {
 };
 
 /// Restores every byte of a bundle, or of a folder or packed file in it. `destination` is as for `pack`.
-Report unpack(const std::filesystem::path& bundle, const std::filesystem::path& destination, const Job& job = {},
-              const UnpackOptions& options = {});
+Report unpack(const std::filesystem::path& bundle, const std::filesystem::path& destination,
+              const CallOptions& call = {}, const UnpackOptions& options = {});
 
 /// The reverse of `pack_in_place`, with the same guarantees.
-Report unpack_in_place(const std::filesystem::path& bundle, const Job& job = {}, const Bases& bases = {});
+Report unpack_in_place(const std::filesystem::path& bundle, const CallOptions& call = {}, const Bases& bases = {});
 
 /// As `unpack`, for one file, whose bytes go to `write` in order, from any thread. Each has been checked by then, but
 /// damage further on is found only when it is reached.
 Report unpack_to_stream(const std::filesystem::path& bundle,
-                        const std::function<void(std::span<const std::byte>)>& write, const Job& job = {},
+                        const std::function<void(std::span<const std::byte>)>& write, const CallOptions& call = {},
                         const UnpackOptions& options = {});
 
 /// Decodes everything and checks every checksum, and a base's SHA-256; with `against`, also compares with the
 /// original, byte for byte, and lists what packing left out of it. Returns only if all is well.
 Report verify(const std::filesystem::path& bundle, const std::optional<std::filesystem::path>& against = {},
-              const Job& job = {}, const Bases& bases = {});
+              const CallOptions& call = {}, const Bases& bases = {});
 
 /// Accepts the side files that were edited, added or removed in a bundle's folder. Throws if any weights were,
 /// unless their whole folder was deleted.
-Report update(const std::filesystem::path& bundle, const Job& job = {});
+Report update(const std::filesystem::path& bundle, const CallOptions& call = {});
 
 struct InspectOptions {
   Bases bases{};
@@ -137,22 +108,8 @@ struct InspectOptions {
 };
 
 /// Describes a bundle, or what packing a model would save, as JSON text (docs/cli.md lists the keys). Writes nothing.
-std::string inspect(const std::filesystem::path& path, const Job& job = {}, const InspectOptions& options = {});
-
-/// Whether a path is a packed file, a bundle's folder, or a folder with packed files inside one; sound or not.
-bool is_bundle(const std::filesystem::path& path);
-
-enum class PackedKind { tensors, opaque };
-
-/// What a packed file holds, told from a few bytes. Nothing for any other path, and it never throws.
-std::optional<PackedKind> packed_kind(const std::filesystem::path& path);
-
-/// Where a delta, or one file in it, looks for its base. For a base from the Hub, that is its place in the Hub's cache
-/// on this machine. Empty for anything but a delta.
-std::vector<std::filesystem::path> base_places(const std::filesystem::path& bundle);
-
-/// Text from a model, such as a tensor's name, made safe for a terminal: controls and invalid UTF-8 are escaped.
-std::string printable(std::string_view text);
+std::string inspect(const std::filesystem::path& path, const CallOptions& call = {},
+                    const InspectOptions& options = {});
 
 // ---- Tensors
 
@@ -200,9 +157,6 @@ class TensorReader {
   /// The other files of their bundles that hold some of the tensors' data. They must be there for `open_bases`.
   [[nodiscard]] std::vector<std::filesystem::path> needed_files() const;
 
-  /// The `__metadata__` of its first file, as JSON text; empty if that has none.
-  [[nodiscard]] std::string metadata() const;
-
   /// Throws if no tensor has this name, or if several files have one.
   [[nodiscard]] std::size_t find(std::string_view name) const;
 
@@ -222,35 +176,6 @@ class TensorReader {
   explicit TensorReader(std::unique_ptr<State> state);
   std::unique_ptr<State> state_;
 };
-
-// ---- Blobs in host memory
-
-/// The one tensor that packing adds to each safetensors file. Loaders skip it.
-inline constexpr std::string_view kIndexTensorName = "__welter__";
-
-/// Whether a U8 tensor of a packed file is a blob. Never true of one that was left as it was. Reads 8 bytes.
-bool is_blob(std::span<const std::byte> bytes);
-
-struct BlobInfo {
-  TensorType type;
-  /// If set, the blob holds no data: the tensor equals the one of this name in the same file, which is an ordinary
-  /// blob. Decode that one, or let `TensorReader` do it.
-  std::optional<std::string> duplicate_of;
-  /// If set, the blob holds no data: this other file of the bundle does, and only `TensorReader` decodes it.
-  std::optional<std::string> stored_in{};
-};
-
-BlobInfo blob_info(std::span<const std::byte> blob);
-
-/// As `TensorReader::read`. Throws on a blob that holds no data, or that needs a base.
-void decode_blob(std::span<const std::byte> blob, std::span<std::byte> out, const Queue& queue = {});
-
-/// The most bytes that `encode_blob` can write: the tensor's size, and under 0.01% and 1 KiB more.
-std::size_t max_blob_bytes(const TensorType& type);
-
-/// Encodes `data`, in host memory, into `blob`, which has at least `max_blob_bytes`. Returns the bytes used.
-std::size_t encode_blob(const TensorType& type, std::span<const std::byte> data, std::span<std::byte> blob,
-                        int threads = 0);
 
 }  // namespace welter
 #pragma GCC visibility pop

@@ -6,7 +6,13 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/text.hpp"
 #include "binding.hpp"
+#include "storage/format/safetensors.hpp"
+#include "storage/read/recognise.hpp"
+#include "storage/read/report.hpp"
+#include "storage/write/lone_blob.hpp"
+#include "storage/write/save.hpp"
 
 namespace welter::python {
 namespace {
@@ -15,7 +21,7 @@ using namespace nb::literals;
 using Path = std::filesystem::path;
 
 // Ctrl-C, or an exception from `progress`, unwinds the native call, which then leaves nothing behind.
-Job job_of(int threads, nb::handle progress) {
+CallOptions call_of(int threads, nb::handle progress) {
   return {.threads = threads, .progress = [progress](std::uint64_t done_bytes, std::uint64_t total_bytes) {
             const nb::gil_scoped_acquire gil;
             if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -26,14 +32,14 @@ Job job_of(int threads, nb::handle progress) {
 
 using Globs = std::vector<std::string>;
 
-void bind_jobs(nb::module_& module) {
+void bind_commands(nb::module_& module) {
   module.def(
       "pack",
       [](const Path& source, const std::optional<Path>& destination, const Globs& only, const Bases& bases,
          const Bases& source_bases, bool share, int threads, nb::handle progress) {
-        const Job job = job_of(threads, progress);
+        const CallOptions call = call_of(threads, progress);
         const PackOptions options = {only, bases, source_bases, share};
-        return to_json(destination ? pack(source, *destination, job, options) : pack_in_place(source, job, options));
+        return to_json(destination ? pack(source, *destination, call, options) : pack_in_place(source, call, options));
       },
       "source"_a, "destination"_a.none(), "only"_a, "bases"_a, "source_bases"_a, "share"_a, "threads"_a,
       "progress"_a.none(), WithoutGil());
@@ -41,10 +47,10 @@ void bind_jobs(nb::module_& module) {
       "unpack",
       [](const Path& bundle, const std::optional<Path>& destination, const Globs& only, const Bases& bases,
          bool salvage, int threads, nb::handle progress) {
-        const Job job = job_of(threads, progress);
-        if (destination) return to_json(unpack(bundle, *destination, job, {bases, only, salvage}));
+        const CallOptions call = call_of(threads, progress);
+        if (destination) return to_json(unpack(bundle, *destination, call, {bases, only, salvage}));
         if (salvage || !only.empty()) throw Error("in_place rules out only and salvage, which restore a part");
-        return to_json(unpack_in_place(bundle, job, bases));
+        return to_json(unpack_in_place(bundle, call, bases));
       },
       "bundle"_a, "destination"_a.none(), "only"_a, "bases"_a, "salvage"_a, "threads"_a, "progress"_a.none(),
       WithoutGil());
@@ -52,41 +58,34 @@ void bind_jobs(nb::module_& module) {
       "save_files",
       [](const Path& staged, const Path& folder, const std::vector<std::string>& removed, bool pack, const Bases& bases,
          int threads) {
-        return to_json(save_files(staged, folder, job_of(threads, Py_None), {removed, pack, bases}));
+        return to_json(save_files(staged, folder, call_of(threads, Py_None), {removed, pack, bases}));
       },
       "staged"_a, "folder"_a, "removed"_a, "pack"_a, "bases"_a, "threads"_a, WithoutGil());
   module.def(
       "verify",
       [](const Path& bundle, const std::optional<Path>& against, const Bases& bases, int threads, nb::handle progress) {
-        return to_json(verify(bundle, against, job_of(threads, progress), bases));
+        return to_json(verify(bundle, against, call_of(threads, progress), bases));
       },
       "bundle"_a, "against"_a.none(), "bases"_a, "threads"_a, "progress"_a.none(), WithoutGil());
   module.def(
       "update",
       [](const Path& bundle, int threads, nb::handle progress) {
-        return to_json(update(bundle, job_of(threads, progress)));
+        return to_json(update(bundle, call_of(threads, progress)));
       },
       "bundle"_a, "threads"_a, "progress"_a.none(), WithoutGil());
   module.def(
       "inspect",
       [](const Path& path, const Bases& bases, bool values, int threads, nb::handle progress) {
-        return inspect(path, job_of(threads, progress), {bases, values, values});
+        return inspect(path, call_of(threads, progress), {bases, values, values});
       },
       "path"_a, "bases"_a, "values"_a, "threads"_a, "progress"_a.none(), WithoutGil());
   module.def("is_bundle", &is_bundle, "path"_a);
-  module.def(
-      "packed_kind",
-      [](const Path& path) -> std::optional<std::string> {
-        const std::optional<PackedKind> kind = packed_kind(path);
-        if (!kind) return std::nullopt;
-        return kind == PackedKind::tensors ? "tensors" : "opaque";
-      },
-      "path"_a);
+  module.def("is_packed_file", &is_packed_file, "path"_a);
   module.def("base_places", &base_places, "bundle"_a);
 }
 
 void bind_reader(nb::module_& module) {
-  module.attr("INDEX_TENSOR_NAME") = kIndexTensorName;
+  module.attr("INDEX_TENSOR_NAME") = storage::kIndexTensorName;
 
   nb::class_<TensorEntry>(module, "TensorEntry")
       .def_ro("name", &TensorEntry::name)
@@ -101,11 +100,6 @@ void bind_reader(nb::module_& module) {
           "of_all", [](const std::vector<Path>& paths) { return TensorReader::of_all(paths); }, "paths"_a, WithoutGil())
       .def("open_bases", &TensorReader::open_bases, "bases"_a, WithoutGil())
       .def("needed_files", &TensorReader::needed_files)
-      .def("metadata",
-           [](const TensorReader& reader) -> nb::object {
-             const std::string text = reader.metadata();
-             return text.empty() ? nb::none() : nb::module_::import_("json").attr("loads")(text);
-           })
       .def("omissions", &TensorReader::omissions)
       .def("tensors", &TensorReader::tensors)
       .def(
@@ -153,7 +147,7 @@ void bind_blobs(nb::module_& module) {
 }  // namespace
 
 void bind_bundles(nb::module_& module) {
-  bind_jobs(module);
+  bind_commands(module);
   bind_reader(module);
   bind_blobs(module);
   module.def("printable", &printable, "text"_a);

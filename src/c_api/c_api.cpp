@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdio>
 
+#include "base/text.hpp"
 #include "load/budget.hpp"
 #include "load/merge.hpp"
 #include "welter/kv_cache.hpp"

@@ -1,3 +1,3 @@
-welter_add_subject(load DEPENDS storage weights/linear FOLDERS loading
-  SOURCES budget.cpp decode_ahead.cpp merge.cpp pass.cpp tensor_reader.cpp ../loading/inspect.cpp)
+welter_add_subject(load DEPENDS storage/write weights/linear
+  SOURCES budget.cpp decode_ahead.cpp inspect.cpp merge.cpp pass.cpp)
 target_link_libraries(welter_load PRIVATE nlohmann_json::nlohmann_json)

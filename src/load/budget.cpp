@@ -8,7 +8,7 @@
 #include <cmath>
 #include <string>
 
-#include "bundle/text.hpp"
+#include "base/text.hpp"
 #include "weights/schedule/schedule.hpp"
 #include "welter/error.hpp"
 
@@ -39,7 +39,7 @@ std::int64_t parse_bytes(std::string_view text) {
   throw Error(
       fmt::format("{} is not an amount of memory: give a positive number of bytes, or of kB, MB, GB, TB, KiB, "
                   "MiB, GiB or TiB, as in 11GiB",
-                  bundle::in_quotes(text)));
+                  in_quotes(text)));
 }
 
 std::int64_t resident_bytes(const DenseView& weights, Layout layout, Unpacked unpacked, const Queue& queue) {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "bundle/text.hpp"
+#include "base/text.hpp"
 #include "weights/cuda/backend.hpp"
 #include "welter/linear.hpp"
 
@@ -26,11 +26,11 @@ void check_mergeable(const TensorEntry& tensor, const TensorEntry& first, bool i
   const auto& [dtype, shape] = tensor.type;
   if (dtype != "BF16" || shape.size() < 2 || tensor.type.bytes() == 0) {
     throw Error(fmt::format("{} is {} of shape {}, and a matrix must be BF16, of two or more dimensions, and not empty",
-                            bundle::in_quotes(tensor.name), dtype, shape));
+                            in_quotes(tensor.name), dtype, shape));
   }
   if (interleaved ? shape != first.type.shape : shape.back() != first.type.shape.back()) {
-    throw Error(fmt::format("{} of shape {} cannot be merged with {} of shape {}", bundle::in_quotes(tensor.name),
-                            shape, bundle::in_quotes(first.name), first.type.shape));
+    throw Error(fmt::format("{} of shape {} cannot be merged with {} of shape {}", in_quotes(tensor.name), shape,
+                            in_quotes(first.name), first.type.shape));
   }
 }
 

@@ -1,10 +1,4 @@
-welter_add_subject(storage DEPENDS base HEADERS bundle.hpp FOLDERS bundle codec cuda)
-add_subdirectory(../bundle bundle)
-add_subdirectory(../codec codec)
-if(WELTER_HAS_CUDA)
-  target_sources(welter_storage PRIVATE ../cuda/stored_decode.cu ../cuda/stored_loader.cpp)
-endif()
-
-target_sources(welter_storage PRIVATE ../bundle/archive.cpp ../bundle/pickle.cpp)
-target_include_directories(welter_storage SYSTEM PRIVATE ${ARCHIVE_INCLUDE_DIR})
-target_link_libraries(welter_storage PRIVATE ${WELTER_ARCHIVE_LIBRARIES})
+# From the bottom up. Each of these folders is a subject of its own.
+foreach(layer codec format containers cuda read write)
+  add_subdirectory(${layer})
+endforeach()

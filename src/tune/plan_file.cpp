@@ -12,9 +12,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "bundle/file.hpp"
-#include "bundle/report.hpp"
-#include "bundle/text.hpp"
+#include "base/file.hpp"
+#include "base/json.hpp"
+#include "base/text.hpp"
 #include "tune/tune.hpp"
 #include "weights/schedule/launch_config.hpp"
 #include "welter/bundle.hpp"
@@ -225,7 +225,7 @@ std::optional<std::filesystem::path> cache_folder() {
 }  // namespace
 
 Plan read_plan(const fs::path& path) {
-  const bundle::InputFile file(path);
+  const InputFile file(path);
   const auto invalid = [&](std::string_view cause) {
     constexpr std::size_t kLongestCause = 400;
     return Error(fmt::format("{} is not a valid plan: {}", file.name(), printable(cause.substr(0, kLongestCause))));
@@ -249,14 +249,13 @@ void write_plan(const Plan& plan, const fs::path& path) {
   // A symbolic link is followed, so that it stays a link.
   const fs::path target = weakly_canonical(absolute(path), failure);
   if (!failure) create_directories(target.parent_path(), failure);
-  if (failure) bundle::throw_system_error("write", path, failure.value());
+  if (failure) throw_system_error("write", path, failure.value());
 
   const fs::path temporary = fmt::format("{}.{}.tmp", target.native(), syscall(SYS_gettid));
   try {
-    bundle::create_file(temporary, path,
-                        bundle::is_present(target) ? bundle::Permissions::for_replacing(target) : bundle::Permissions(),
-                        [&](const bundle::Sink& sink) { sink(0, std::as_bytes(std::span(text))); });
-    if (std::rename(temporary.c_str(), target.c_str()) != 0) bundle::throw_system_error("write", path);
+    create_file(temporary, path, is_present(target) ? Permissions::for_replacing(target) : Permissions(),
+                [&](const Sink& sink) { sink(0, std::as_bytes(std::span(text))); });
+    if (std::rename(temporary.c_str(), target.c_str()) != 0) throw_system_error("write", path);
   } catch (const Error&) {
     remove(temporary, failure);
     throw;
@@ -279,8 +278,8 @@ Plan load_plan(const GpuProperties& gpu, const std::optional<std::filesystem::pa
   const std::filesystem::path file = path ? *path : cached_plan_path(gpu);
   Plan plan = read_plan(file);
   if (plan.gpu == gpu.name) return plan;
-  warn(fmt::format("ignoring the plan {}: it was tuned on {}, and this is {}", bundle::shown(file),
-                   bundle::in_quotes(plan.gpu), bundle::in_quotes(gpu.name)));
+  warn(fmt::format("ignoring the plan {}: it was tuned on {}, and this is {}", shown(file), in_quotes(plan.gpu),
+                   in_quotes(gpu.name)));
   return {gpu.name};
 }
 
@@ -306,7 +305,7 @@ std::string to_json(const TuneReport& report) {
     json["choices"] = Json::object();
     for (const auto& [key, choice] : step.choices) json["choices"][describe(key)] = describe(choice, key.layout);
   }
-  return bundle::text_of({{"plan", report.plan.native()}, {"seconds", report.seconds}, {"steps", steps}});
+  return json_text({{"plan", report.plan.native()}, {"seconds", report.seconds}, {"steps", steps}});
 }
 
 }  // namespace welter

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/synthetic.hpp"
+#include "base/text.hpp"
 #include "load/budget.hpp"
 
 namespace welter {

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <set>
 
-#include "bundle/text.hpp"
+#include "base/text.hpp"
 #include "load/decode_ahead.hpp"
 #include "tune/plan_file.hpp"
 #include "weights/schedule/rule.hpp"
@@ -223,8 +223,8 @@ Plan plan_to_extend(const std::filesystem::path& path, const GpuProperties& gpu)
   std::error_code unreachable;
   Plan plan = exists(path, unreachable) ? read_plan(path) : Plan{gpu.name};
   if (plan.gpu != gpu.name) {
-    throw Error(fmt::format("{} holds a plan for {}, and this is {}: name another file", bundle::shown(path),
-                            bundle::in_quotes(plan.gpu), bundle::in_quotes(gpu.name)));
+    throw Error(fmt::format("{} holds a plan for {}, and this is {}: name another file", shown(path),
+                            in_quotes(plan.gpu), in_quotes(gpu.name)));
   }
   return plan;
 }

@@ -38,7 +38,7 @@ def build_with(tree, file, include, target):
     ("file", "include", "target"),
     [
         ("src/base/device.cpp", '"welter/bundle.hpp"', "welter_base"),
-        ("include/welter/bundle.hpp", "<welter/matrix.hpp>", "welter_storage"),
+        ("include/welter/bundle.hpp", "<welter/matrix.hpp>", "welter_storage_format"),
         ("src/kv/kv_cache.cpp", '"weights/layout/geometry.hpp"', "welter_kv"),
         ("src/weights/schedule/rule.cpp", '"welter/linear.hpp"', "welter_weights_schedule"),
         ("src/weights/cuda/sm90/ring.cuh", '"../../schedule/rule.hpp"', "welter_weights_cuda"),

@@ -6,7 +6,9 @@
 #include <sstream>
 #include <string>
 
-#include "bundle/safetensors.hpp"
+#include "base/text.hpp"
+#include "storage/format/safetensors.hpp"
+#include "storage/read/recognise.hpp"
 #include "support/floats.hpp"
 
 namespace welter::testing {
@@ -19,15 +21,15 @@ struct TestTensor {
 
 inline std::string with_length(const std::string& header) {
   const std::uint64_t length = header.size();
-  return std::string(codec::text_of(std::as_bytes(std::span(&length, 1)))) + header;
+  return std::string(text_of(std::as_bytes(std::span(&length, 1)))) + header;
 }
 
 inline std::string safetensors_of(const std::vector<TestTensor>& tensors) {
   std::string header = R"({"__metadata__":{"format":"pt"})";
   std::string data;
   for (const TestTensor& tensor : tensors) {
-    bundle::append_entry({tensor.name, tensor.type, data.size(), data.size() + tensor.data.size()}, header += ',');
-    data += codec::text_of(tensor.data);
+    storage::append_entry({tensor.name, tensor.type, data.size(), data.size() + tensor.data.size()}, header += ',');
+    data += text_of(tensor.data);
   }
   return with_length(header + '}') + data;
 }

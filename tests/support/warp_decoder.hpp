@@ -3,10 +3,10 @@
 
 #include <optional>
 
-#include "codec/delta_codec.hpp"
-#include "codec/float_codec.hpp"
-#include "cuda/stored_differences.hpp"
-#include "cuda/stored_warp.hpp"
+#include "storage/codec/delta_codec.hpp"
+#include "storage/codec/float_codec.hpp"
+#include "storage/cuda/stored_differences.hpp"
+#include "storage/cuda/stored_warp.hpp"
 #include "support/floats.hpp"
 
 namespace welter::testing {
@@ -17,7 +17,7 @@ inline std::vector<cuda::WideWord> words_for(std::size_t bytes) {
 
 /// Nothing if a stream is unsound. The buffers have no slack but what the loader gives, so a sanitizer sees any
 /// overrun.
-inline std::optional<ByteVector> decode_as_warps(codec::Bytes stored, std::size_t original_bytes) {
+inline std::optional<ByteVector> decode_as_warps(Bytes stored, std::size_t original_bytes) {
   cuda::StoredChunk chunk = {codec::map_floats(stored, original_bytes)};
   auto input = words_for(stored.size());
   auto scratch = words_for(cuda::scratch_offset(chunk.map, 1 + codec::kMaxTailPlanes));
@@ -37,7 +37,7 @@ inline std::optional<ByteVector> decode_as_warps(codec::Bytes stored, std::size_
 }
 
 /// The same for a difference chunk, from its base.
-inline std::optional<ByteVector> apply_as_warps(codec::Bytes stored, ByteVector values) {
+inline std::optional<ByteVector> apply_as_warps(Bytes stored, ByteVector values) {
   cuda::StoredDifferences chunk = {codec::map_differences(stored, values.size())};
   auto input = words_for(stored.size());
   auto scratch = words_for(cuda::scratch_bytes(chunk.map));

@@ -79,7 +79,7 @@ def _as_an_ordinary_model(model: Any, has_state_dict: bool) -> Iterator[None]:
 def _holds_a_bundle(folder: Path) -> bool:
     """A pipeline's component is a part of the bundle around it, and a new checkpoint beside a bundle's files is not."""
     weights = [*folder.glob("*.safetensors"), *folder.glob("*.bin")]
-    return (folder / "welter.manifest").exists() or any(map(_core.packed_kind, weights))
+    return (folder / "welter.manifest").exists() or any(map(_core.is_packed_file, weights))
 
 
 def _place_with_room(model: Any, folder: Path) -> Path:

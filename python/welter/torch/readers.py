@@ -129,7 +129,7 @@ def _is_packed(source: Any) -> bool:
         last_bytes = source.read()
         source.seek(start)
         return last_bytes == _LAST_BYTES
-    return isinstance(source, str | os.PathLike) and _core.packed_kind(source) is not None
+    return isinstance(source, str | os.PathLike) and _core.is_packed_file(source)
 
 
 @contextlib.contextmanager

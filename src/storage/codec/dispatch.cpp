@@ -1,0 +1,20 @@
+#include "storage/codec/dispatch.hpp"
+
+#include "base/simd/dispatch.hpp"
+
+namespace welter::codec {
+
+std::vector<const Kernels*> supported_kernels() {
+#ifdef __x86_64__
+  return simd::supported<Kernels>({&kPortableKernels, &kAvx2Kernels, &kAvx512Kernels});
+#else
+  return {&kPortableKernels};
+#endif
+}
+
+const Kernels& best_kernels() {
+  static const Kernels* const best = &simd::choose("WELTER_CODEC_ISA", supported_kernels());
+  return *best;
+}
+
+}  // namespace welter::codec

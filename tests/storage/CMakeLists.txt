@@ -1,0 +1,3 @@
+foreach(folder codec format fuzz read write)
+  add_subdirectory(${folder})
+endforeach()

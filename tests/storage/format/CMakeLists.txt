@@ -1,0 +1,1 @@
+welter_add_tests(format_test parsers_test.cpp)
