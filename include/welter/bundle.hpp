@@ -52,7 +52,7 @@ struct PackOptions {
   std::vector<std::string> only{};
   /// Tensors are stored as differences from those of the first, wherever that is smaller.
   Bases bases{};
-  /// Those of a source that is a delta itself.
+  /// The bases of a source that is a delta itself, if they have moved.
   Bases source_bases{};
   /// Stores a tensor that is in several files once. The later files then need the first.
   bool share = false;
@@ -142,13 +142,13 @@ class TensorReader {
   /// Several files or folders at once. Files that lie in a bundle are checked against its manifest.
   /// It lists a delta's tensors without its base, but reads them only after `open_bases`.
   static TensorReader of_all(std::span<const std::filesystem::path> paths);
-  /// Once, before any thread reads.
+  /// Finds the bases of deltas, and the files that hold shared tensors. Call it before any thread reads.
   void open_bases(const Bases& bases);
   TensorReader(TensorReader&&) noexcept;
   TensorReader& operator=(TensorReader&&) noexcept;
   ~TensorReader();
 
-  /// By file, then in the order of their data. The methods below take an index into this list.
+  /// The tensors, by file and then in the order of their data. The methods below take an index into this list.
   [[nodiscard]] const std::vector<TensorEntry>& tensors() const;
 
   /// Why some of a folder's weights are not among them, as sentences: a missing shard, or one that was not readable.

@@ -49,7 +49,7 @@ class Source {
  public:
   virtual ~Source() = default;
 
-  /// How messages call it.
+  /// Its name in messages.
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual std::uint64_t size() const = 0;
   /// Throws `Damaged` on a range that is not inside.
@@ -78,8 +78,8 @@ class MemorySource final : public Source {
   std::string name_;
 };
 
-/// A model may have more shards than a process may have open files. So only the first few of these keep theirs open,
-/// and the others open it for each read.
+/// A model may have more shards than a process may have open files. So only the first 128 of these keep their file
+/// open, and the others open it again for each read.
 class InputFile final : public Source {
  public:
   /// Follows links. Throws on anything but a regular file.

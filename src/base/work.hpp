@@ -21,7 +21,7 @@ class Work {
 
   bool is_in_order = false;  ///< Whether output must be written from its start to its end, as to a pipe.
 
-  /// For a side task: it has the same threads and can be cancelled, but its bytes do not count.
+  /// For a side task, which has the same threads and can be cancelled, but whose bytes do not count as progress.
   [[nodiscard]] Work aside();
 
   [[nodiscard]] int threads() const { return threads_; }
@@ -29,12 +29,12 @@ class Work {
   /// Runs `task` for every index, starting them in order. After one throws, starts no more, and throws the same.
   void for_each(std::size_t count, const std::function<void(std::size_t index)>& task) const;
 
-  /// From any thread. On the one that made this object it reports, and throws `Cancelled` if told to stop.
+  /// Any thread may call it. On the one that made this object it reports progress, and may throw `Cancelled`.
   void advance(std::uint64_t bytes);
   void warn(const std::string& message);
 
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
-  /// Since this object was made.
+  /// The time since this object was made.
   [[nodiscard]] double seconds() const;
 
  private:

@@ -13,7 +13,7 @@
 namespace welter::codec {
 namespace {
 
-/// Below this, the float codec's fixed cost is more than zstd leaves behind.
+/// A smaller chunk goes to zstd, since the float codec's tables and states would cost more than they save.
 constexpr std::size_t kFewValues = std::size_t{8} * kGroupValues;
 constexpr std::size_t kProbeBytes = 32;
 
@@ -22,7 +22,7 @@ constexpr std::size_t kProbeBytes = 32;
 bool repeats_itself(Bytes original) {
   const std::size_t probe_offset = original.size() * 5 / 8 / kProbeBytes * kProbeBytes;
   const std::byte* probe = original.data() + probe_offset;
-  // Rows start on multiples of the probe's size, as a rule. The nearest 128 KiB before it are searched.
+  // Rows usually start on multiples of the probe's size. The 128 KiB before the probe are searched.
   const std::size_t reach = std::min(probe_offset, kChunkBytes / 8);
   for (std::size_t back = kProbeBytes; back <= reach; back += kProbeBytes) {
     if (std::memcmp(probe - back, probe, kProbeBytes) == 0) return true;
@@ -46,7 +46,7 @@ std::uint32_t guess_float_bytes(Bytes original) {
   return are_unlike(1, 3) ? 4 : are_unlike(0, 1) ? 2 : 0;
 }
 
-/// The smallest form so far.
+/// The smallest encoding of the chunk that has been found so far.
 struct Best {
   Chunk chunk;
 
@@ -83,12 +83,12 @@ void consider_alone(Bytes original, const Contents& contents, Best& best) {
     floats(original, as_floats);
     best.consider(Codec::floats, as_floats);
   }
-  // Ladders need version 2 of the format, and the host to decode them, so they must save more than a little.
+  // A GPU cannot decode ladders, so they are used only where they save enough to be worth the host's time.
   if (may_fit_ladders(original, contents) && encode_ladders(best_kernels(), original, contents, as_ladders) &&
       (best.chunk.codec != Codec::floats || as_ladders.size() < best.chunk.stored.size() / 16 * 15)) {
     best.consider(Codec::ladders, as_ladders);
   }
-  // Integers and text can pass for floats.
+  // Integers and text can look like floats, so zstd is tried on them too.
   if (values < kFewValues || repeats_itself(original) ||
       (contents.is_unknown && may_compete(original, best, encode_zstd))) {
     encode_zstd(original, as_zstd);

@@ -5,7 +5,8 @@
 
 namespace welter::codec {
 
-/// The original size of every chunk but a tensor's last. Here tables and states cost about 0.005 bits a BF16 value.
+/// The original size of every chunk but a tensor's last. At this size, tables and states cost about 0.005 bits a BF16
+/// value.
 inline constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
 
 /// These numbers are stored. A new codec takes the next one, and a case in `decode_chunk`.
@@ -18,13 +19,13 @@ struct Chunk {
   Bytes stored;  ///< Never larger than the original.
 };
 
-/// What is known of a chunk's bytes. It only chooses the codec: any bytes come back, whatever it says.
+/// What is known of a chunk's bytes. It only guides the choice of a codec: even if it is wrong, no byte changes.
 struct Contents {
   std::uint32_t float_bytes = 0;  ///< 1, 2 or 4 for floats, and 0 for other data.
   std::uint32_t exponent_bits = 0;
-  std::uint64_t row_values = 0;   ///< 0 unless they are of a matrix.
-  std::uint64_t first_value = 0;  ///< Where the chunk starts in it.
-  bool is_unknown = false;        ///< Nothing says what they are, so the encoder looks for floats itself.
+  std::uint64_t row_values = 0;   ///< The length of a row if the values are a matrix's, or else 0.
+  std::uint64_t first_value = 0;  ///< The index in the tensor of the chunk's first value.
+  bool is_unknown = false;        ///< The dtype is unknown, so the encoder looks for floats itself.
 };
 
 /// `base` is empty, or as long as `original`. The result lies in `original`, or in memory that lasts until this thread

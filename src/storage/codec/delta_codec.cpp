@@ -160,7 +160,7 @@ void decode_differences(const Kernels& kernels, Bytes chunk, Bytes base, Mutable
   const Scales scales = {map.row_values, map.first_column, read_scales(chunk, map.row_scales_offset, row_count(map)),
                          read_scales(chunk, map.column_scales_offset, map.row_values)};
 
-  // Both lists get room after them for all that a damaged block could read.
+  // Both lists are padded, so that even a damaged block cannot read past their buffers.
   thread_local std::array<std::vector<std::byte>, 3> buffers;
   const MutableBytes sorted = scratch_of(buffers[0], map.coded_values + kBlockSymbols + kMarginBytes);
   const MutableBytes places = scratch_of(buffers[1], map.places_bytes + 4 * kBlockSymbols + kMarginBytes);

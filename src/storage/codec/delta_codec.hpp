@@ -7,7 +7,7 @@
 
 namespace welter::codec {
 
-/// Replaces `chunk`. `original` holds at least kLanes floats, and `base` is as long.
+/// Encodes into `chunk`, replacing its contents. `original` holds at least kLanes floats, and `base` has the same size.
 void encode_differences(const Kernels& kernels, Bytes original, Bytes base, const Contents& contents,
                         std::vector<std::byte>& chunk);
 

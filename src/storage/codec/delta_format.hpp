@@ -2,7 +2,7 @@
 //
 // Training moves a weight by about the same amount whether it is large or small, but small floats lie closer together.
 // So the number line is cut into cells that are never narrower than a chosen step. A value is then coded as the
-// distance from its base's cell to its own, and its place in that cell, which is as good as noise.
+// distance from its base's cell to its own, and its place in that cell, which is nearly random.
 #pragma once
 
 #include "storage/codec/float_format.hpp"
@@ -18,7 +18,7 @@ inline constexpr std::uint32_t kScales = 16;
 struct Grid {
   std::uint32_t value_bytes = 0;
   std::uint32_t zero_bits = 0;
-  std::uint32_t mantissa_bits = 0;  ///< Without the zero bits.
+  std::uint32_t mantissa_bits = 0;  ///< Not counting the low bits that are zero in every value.
   /// From this exponent on, each float is a cell. Below it, cells keep the width that they have there.
   std::uint32_t floor_exponent = 0;
 };
@@ -64,12 +64,12 @@ class Cells {
       size = is_short ? V(size << step) : size;
       offset = is_short ? V(offset - T(step * unit_)) : offset;
     }
-    // The cell next to zero holds eight more octaves. What is smaller still has to escape.
+    // The cell next to zero holds eight more octaves. A still smaller value is stored as an escape.
     const auto is_last = cell == V{};
     return {is_last ? all(lowest_) : V(mantissa + offset), V((is_last ? all(8U * unit_) : size) - 1)};
   }
 
-  /// The span of a value's cell, in fewer steps than from the cell.
+  /// The span of a value's cell, computed straight from the value, which takes fewer instructions.
   [[nodiscard]] WELTER_HOST_DEVICE Span span_around(V value) const {
     const V magnitude = magnitude_of(value);
     if (floor_ == 0) return {magnitude, V{}};
@@ -84,7 +84,7 @@ class Cells {
     return V(signed_cell & T(~kMagnitude)) | V(magnitude << zero_bits_);
   }
 
-  /// A base's part of its value's score. Where cells are wider than the step, the same move passes fewer of them.
+  /// What a base adds to its value's score. Where cells are wider than the step, the same move crosses fewer of them.
   [[nodiscard]] WELTER_HOST_DEVICE V score_of(V base) const {
     const V magnitude = magnitude_of(base);
     const V octaves = V((magnitude < floor_ ? all(floor_) : magnitude) - floor_) >> mantissa_bits_;
@@ -129,7 +129,7 @@ struct DeltaChunkMap {
   std::uint32_t coded_values = 0;  ///< A multiple of kLanes. What follows them is stored as it is.
   std::uint32_t row_values = 0;
   std::uint32_t first_column = 0;
-  std::uint32_t row_scales_offset = 0;  ///< This and the next are 0 if the chunk has no such list.
+  std::uint32_t row_scales_offset = 0;  ///< Both offsets are 0 if the chunk has no such scales.
   std::uint32_t column_scales_offset = 0;
   std::uint8_t lowest_scores[kMaxClasses] = {};  // NOLINT(modernize-avoid-c-arrays): copied to the GPU.
   Classes classes;

@@ -24,7 +24,7 @@ class GenericDeltaKernels {
   template <class T>
   using Vector = typename Generic::template Vector<T>;
 
-  // Places go to and from their string of bits a word of lanes at a time where the processor can, or else one by one.
+  // Places are packed into their bit string, and unpacked, 64 bits of lanes at a time if the processor can, or singly.
 #ifdef __BMI2__
   template <class T>
   using Field = std::uint64_t;
@@ -55,7 +55,7 @@ class GenericDeltaKernels {
     }
   };
 
-  /// Places are short as a rule, so those of several words are written at once.
+  /// Places are usually short, so those of several words are written at once.
   template <class T>
   static void append_places(const void* fields, const void* masks, std::size_t bytes, BitWriter& writer) {
     constexpr std::size_t kWordsAtOnce = 4;

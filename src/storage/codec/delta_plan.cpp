@@ -25,7 +25,7 @@ int eighths_of_octave(std::uint64_t number) {
   return 8 * octave + kFractions[(number << (63 - octave) >> 58) % 32];
 }
 
-/// From the commonest exponent, and how far the values that have it have moved.
+/// Chooses the grid's floor from the commonest exponent, and from how far the values with that exponent have moved.
 template <class T>
 std::uint32_t choose_floor(const Grid& grid, std::span<const T> values, std::span<const T> bases) {
   const Cells<T> cells(grid);
@@ -41,7 +41,7 @@ std::uint32_t choose_floor(const Grid& grid, std::span<const T> values, std::spa
     moves.push_back(std::min<T>(move, -move));
   }
   if (moves.empty()) return 0;
-  // A value that passed zero has passed thousands of floats, and must not sway the mean.
+  // A value that changed its sign has crossed thousands of floats, and must not dominate the mean.
   const auto middle = moves.begin() + std::ssize(moves) / 2;
   std::ranges::nth_element(moves, middle);
   const std::uint64_t most = 4 * *middle + 4;
@@ -90,7 +90,7 @@ std::uint8_t move_of(std::byte symbol) {
   return std::min(move, kMost);
 }
 
-/// The scales of lines that have these mean moves, in any unit; or none, if they would not pay for themselves.
+/// The scales of rows or columns with these mean moves, in any unit. Empty if they would cost more than they save.
 std::vector<std::uint8_t> scales_of(std::span<const std::uint64_t> means, std::uint64_t line_values) {
   const int middle = eighths_of_octave(std::reduce(means.begin(), means.end()) / means.size() + 1);
   std::vector<std::uint8_t> scales;
@@ -183,7 +183,7 @@ std::vector<std::uint8_t> plan_classes(Bytes symbols, Bytes scores) {
     const std::uint64_t count = std::reduce(counts.begin(), counts.end(), std::uint64_t{0});
     if (count > 0) cost_apart += stream_cost(counts, count * symbols.size() / sampled.size());
   }
-  // Classes take time, and fit a sample a little better than they will fit the chunk.
+  // Classes must save more than a little: they take time, and fit the sample better than they will fit the chunk.
   const std::uint64_t margin = sampled.size() * kCostOfBit / 128;
   return cost_apart + margin < stream_cost(together, symbols.size()) ? lowest : std::vector<std::uint8_t>{0};
 }

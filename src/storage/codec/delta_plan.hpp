@@ -7,7 +7,7 @@
 
 namespace welter::codec {
 
-/// Longer rows are not told apart.
+/// A matrix with longer rows than this gets no scales for its rows and columns.
 inline constexpr std::uint32_t kMaxRowValues = 1U << 24;
 
 /// How far the values of each row and column have moved, in eighths of an octave. Either list may be empty.
@@ -21,10 +21,10 @@ struct Scales {
 /// `values` is a multiple of kLanes floats, and `base` is at least as long.
 Grid plan_grid(const Kernels& kernels, Bytes values, Bytes base, const Contents& contents);
 
-/// Only the lists that save more than they take.
+/// A list is empty unless it saves more bytes than it takes.
 Scales plan_scales(Bytes symbols, const Contents& contents);
 
-/// The lowest score of each class, from 0. There is just one unless more save more than they take.
+/// The lowest score of each class, from 0. There is one class, unless several save more bytes than they take.
 std::vector<std::uint8_t> plan_classes(Bytes symbols, Bytes scores);
 
 }  // namespace welter::codec

@@ -6,7 +6,7 @@
 
 namespace welter::codec {
 
-/// Replaces `chunk`. `original` holds at least one group of values.
+/// Encodes into `chunk`, replacing its contents. `original` holds at least one group of values.
 void encode_floats(const Kernels& kernels, Bytes original, std::uint32_t value_bytes, std::vector<std::byte>& chunk);
 
 /// Throws `Damaged` unless the parts of `chunk` fill it exactly and describe `original_bytes`.

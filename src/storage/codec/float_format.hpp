@@ -38,7 +38,7 @@ inline constexpr std::uint32_t kMaxHeads = kAlphabet - kFirstHeadSymbol;
 struct Cut {
   std::uint32_t value_bytes = 0;
   std::uint32_t zero_bits = 0;
-  std::uint32_t tail_bits = 0;  ///< With the sign.
+  std::uint32_t tail_bits = 0;  ///< Including the sign.
   std::uint32_t first_head = 0;
 
   [[nodiscard]] WELTER_HOST_DEVICE std::uint32_t sign_shift() const { return 8 * value_bytes - 1; }
@@ -78,7 +78,7 @@ struct Level {
 /// Where a plane's parts are, in bytes from the start of its chunk.
 struct PlaneMap {
   std::uint32_t level_count = 0;  ///< 0 for packed fields; otherwise the plane is an rANS stream.
-  std::uint32_t offset = 0;       ///< Of the fields; or of the states, which the refills and the last list follow.
+  std::uint32_t offset = 0;       ///< Of the packed fields; or of a stream's states, then its refills and last list.
   std::uint32_t refills = 0;
   Level levels[kMaxLevels];
 };
@@ -89,14 +89,14 @@ inline constexpr int kMaxClasses = 8;
 /// symbol.
 struct Classes {
   std::uint32_t count = 0;
-  std::uint32_t firsts[kMaxClasses + 1] = {};  ///< The last is where the stream ends.
+  std::uint32_t firsts[kMaxClasses + 1] = {};  ///< Where each class starts, and then where the stream ends.
   Level tables[kMaxClasses];
 };
 
 /// A float chunk's checked header: every part that it names lies inside the chunk.
 struct FloatChunkMap {
   Cut cut;
-  std::uint32_t coded_values = 0;  ///< Whole groups. What follows them is stored as it is.
+  std::uint32_t coded_values = 0;  ///< A whole number of groups. What follows them is stored as it is.
   std::uint32_t escapes = 0;
   std::uint32_t escapes_offset = 0;
   std::uint32_t rest_offset = 0;

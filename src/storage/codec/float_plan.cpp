@@ -11,9 +11,9 @@ namespace {
 
 // A table fitted to this many values loses under 0.001 bits a value to one fitted to all of them.
 constexpr std::size_t kTableSampleValues = 1 << 15;
-// Enough to tell noise from structure.
+// This many values are enough to tell random bits from compressible ones.
 constexpr std::size_t kProbeSampleValues = 1 << 12;
-/// The exponent and three mantissa bits of BF16 and F32. Later bits are as good as uniform.
+/// The exponent and three mantissa bits of BF16 and F32. Lower bits are nearly uniform.
 constexpr std::uint32_t kFinestHeadBits = 11;
 constexpr std::uint32_t kCoarsestHeadBits = 4;
 constexpr std::uint64_t kStatesBits = std::uint64_t{8} * kStateBytes * kLanes;
@@ -99,7 +99,7 @@ FloatPlan plan_floats(Bytes values, std::uint32_t value_bytes) {
 }
 
 Counts sample_symbols(Bytes symbols, std::size_t stream_symbols) {
-  // Where one symbol is nearly all, each count of it would wait for the one before.
+  // If nearly all symbols are equal, each increment of a single table would wait for the one before.
   std::array<Counts, 4> parts = {};
   std::size_t turn = 0;
   const std::size_t wanted = std::max(2 * kTableSampleValues * symbols.size() / stream_symbols, kProbeSampleValues);
@@ -115,7 +115,7 @@ std::optional<Counts> plan_tail_plane(Bytes fields, int bits) {
     counts = {};
     const std::uint64_t sampled = sample<std::uint8_t>(fields, wanted, [&](std::uint32_t field) { ++counts[field]; });
     const std::uint64_t overhead = kStatesBits * kCostOfBit * sampled / fields.size();
-    // A sample of noise seems to save up to a twentieth of a bit.
+    // Even random data appears to save up to a twentieth of a bit in a sample, hence the margin.
     const std::uint64_t margin = sampled * kCostOfBit / 10;
     if (stream_cost(counts, fields.size()) + overhead + margin >= sampled * bits * kCostOfBit) return std::nullopt;
   }

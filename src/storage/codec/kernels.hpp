@@ -16,7 +16,7 @@ namespace welter::codec {
 inline constexpr std::size_t kMarginBytes = 64;
 
 // NOLINTBEGIN(modernize-avoid-c-arrays)
-/// A level, spread out for look-ups.
+/// A level's tables, expanded for fast look-ups.
 struct alignas(64) LevelTables {
   std::uint8_t entry_of_slot[kSlots];
   std::uint8_t entry_of_symbol[kAlphabet];
@@ -30,7 +30,7 @@ struct alignas(64) LevelTables {
   std::uint8_t beginnings[kSlots / 8];
 };
 
-/// Every lane's state, from its lowest byte.
+/// Every lane's state, as one array for each of its bytes, the lowest first.
 struct alignas(64) States {
   std::uint8_t bytes[kStateBytes][kLanes];
 };
@@ -52,14 +52,14 @@ struct DeltaKernels {
   /// Gives each value's symbol and place, and returns the bits in the places.
   std::uint64_t (*split)(const Grid& grid, const std::byte* bases, const std::byte* values, std::size_t count,
                          std::byte* symbols, std::byte* places);
-  /// Returns where the places continue. `values` may be `bases`.
+  /// The reverse of `split`. Returns the bit offset of the next place. `values` may be `bases`.
   std::uint64_t (*join)(const Grid& grid, const std::byte* bases, const std::byte* symbols, std::size_t count,
                         const std::byte* places, std::uint64_t bit_offset, std::byte* values);
   void (*score)(const Grid& grid, const std::byte* bases, std::size_t count, std::byte* scores);
   /// Lists the symbols that have scores in the range before `end`, and returns where they start.
   std::byte* (*take_class)(ScoreRange range, const std::byte* scores, const std::byte* symbols, std::size_t count,
                            std::byte* end);
-  /// The reverse. Returns where the list continues.
+  /// The reverse of `take_class`. Returns the next unread symbol of the list.
   const std::byte* (*place_class)(ScoreRange range, const std::byte* scores, const std::byte* next, std::size_t count,
                                   std::byte* symbols);
 };
@@ -77,9 +77,9 @@ struct Kernels {
   void (*rans_decode)(const LevelTables& tables, States& states, Cursors<const std::byte>& cursors, std::size_t count,
                       std::byte* symbols);
 
-  // `count` is whole groups. `planes` are the symbols, then the tail's planes, at a byte for each value.
+  // `count` is a whole number of groups. `planes` are the symbols, then the tail's planes, at a byte for each value.
   void (*split)(const Cut& cut, const std::byte* values, std::size_t count, std::byte* const* planes);
-  /// Leaves any bits in an escape's place.
+  /// The reverse of `split`. An escaped value is left with arbitrary bits, for the caller to fill in.
   void (*join)(const Cut& cut, const std::byte* const* planes, std::size_t count, std::byte* values);
   void (*pack_fields)(int bits, const std::byte* fields, std::size_t count, std::byte* packed);
   void (*unpack_fields)(int bits, const std::byte* packed, std::size_t count, std::byte* fields);

@@ -1,5 +1,5 @@
 #include "base/simd/avx2.hpp"
-// The instruction set comes before the kernels.
+// The kernels' headers need the instruction set to be included first.
 #include "storage/codec/generic_kernels.hpp"
 #include "storage/codec/vector_rans.hpp"
 
@@ -17,7 +17,7 @@ struct Avx2 : simd::Avx2 {
            look_up_16(kBitCounts, bytes(reinterpret_cast<Pairs>(begun) >> 4) & 15);
   }
 
-  /// Searches the table 16 symbols at a time, but only where it has entries: in two or three places, as a rule.
+  /// Searches the table 16 symbols at a time, but only where it has entries: usually in two or three places.
   class SymbolEntries {
    public:
     explicit SymbolEntries(const LevelTables& tables) {

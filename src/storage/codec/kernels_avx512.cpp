@@ -1,5 +1,5 @@
 #include "base/simd/avx512.hpp"
-// The instruction set comes before the kernels.
+// The kernels' headers need the instruction set to be included first.
 #include "storage/codec/generic_kernels.hpp"
 #include "storage/codec/vector_rans.hpp"
 

@@ -1,13 +1,13 @@
 #include <array>
 
 #include "base/simd/portable.hpp"
-// The instruction set comes before the kernels.
+// The kernels' headers need the instruction set to be included first.
 #include "storage/codec/generic_kernels.hpp"
 
 namespace welter::codec {
 namespace {
 
-/// Whether a lane moves a byte cannot be predicted, so both loops always touch one, and keep it by arithmetic.
+/// Whether a lane moves a byte cannot be predicted, so both loops always access one, and keep it without a branch.
 class ScalarRans {
  public:
   static void encode(const LevelTables& tables, States& stored_states, const std::byte* symbols, std::size_t count,

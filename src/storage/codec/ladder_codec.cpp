@@ -13,7 +13,7 @@ namespace {
 constexpr std::size_t kRungs = 8;
 constexpr std::uint32_t kMantissas = 128;
 constexpr std::uint32_t kSign = 0x8000;
-/// A rung's number lies where the float codec looks for a head.
+/// A rung's number is shifted into the bits that the float codec takes as a value's head.
 constexpr int kRungShift = 4;
 constexpr std::uint32_t kUsualBlockSide = 128;
 
@@ -49,12 +49,12 @@ void put_value(MutableBytes values, std::size_t index, std::uint16_t value) {
   std::memcpy(&values[2 * index], &value, 2);
 }
 
-/// The mantissas that a block has, as it is read.
+/// Collects the mantissas that occur in a block.
 struct Survey {
-  std::array<std::uint8_t, kMantissas> rungs = {};  ///< First whether each is used, and then its rung.
+  std::array<std::uint8_t, kMantissas> rungs = {};  ///< By mantissa: whether it occurs, and after `settle` its rung.
   std::uint32_t top = 0;
 
-  /// False if it has too many.
+  /// Builds the block's ladder. Returns false if the block has more mantissas than a ladder has rungs.
   bool settle(Ladder& ladder) {
     if (std::cmp_greater(kMantissas - std::ranges::count(rungs, 0), kRungs)) return false;
     ladder = {};
@@ -132,7 +132,7 @@ bool may_fit_ladders(Bytes original, const Contents& contents) {
 
 bool encode_ladders(const Kernels& kernels, Bytes original, const Contents& contents, std::vector<std::byte>& chunk) {
   const auto row_values = static_cast<std::uint32_t>(contents.row_values);
-  // Squares also serve a matrix with one scale. The others are a scale for each row, and for each part of one.
+  // Square blocks also fit a matrix with a single scale. The other shapes fit a scale for each row, or part of a row.
   const std::array<std::array<std::uint32_t, 2>, 3> shapes = {
       {{kUsualBlockSide, kUsualBlockSide}, {1, row_values}, {1, kUsualBlockSide}}};
   return std::ranges::any_of(shapes, [&](const auto& shape) {

@@ -8,10 +8,10 @@
 
 namespace welter::codec {
 
-/// A quick look, which trained BF16 weights fail.
+/// A quick test of whether ladders are worth trying. Weights that were trained in BF16 fail it.
 bool may_fit_ladders(Bytes original, const Contents& contents);
 
-/// Replaces `chunk`, unless the values fit no blocks that it knows.
+/// Encodes into `chunk`, replacing its contents. Returns false if the values fit none of the usual block shapes.
 bool encode_ladders(const Kernels& kernels, Bytes original, const Contents& contents, std::vector<std::byte>& chunk);
 
 void decode_ladders(const Kernels& kernels, Bytes chunk, MutableBytes original);

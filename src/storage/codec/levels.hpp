@@ -10,10 +10,10 @@ namespace welter::codec {
 
 using Counts = std::array<std::uint32_t, kAlphabet>;
 
-/// Costs are in units of which this many make a bit.
+/// Costs are fixed-point numbers, with this many units to a bit.
 inline constexpr std::uint64_t kCostOfBit = 1 << 16;
 
-/// A level for the commonest symbols. At least one was counted.
+/// A level for the commonest symbols. The counts must not all be 0.
 Level fit_level(const Counts& counts);
 
 /// What the counted symbols take in a stream of one or more levels, if they are a sample of `population`.

@@ -5,7 +5,7 @@
 namespace welter::codec {
 namespace {
 
-/// Where encoding starts, and so where decoding ends.
+/// The state in which encoding starts, and so the one in which decoding must end.
 constexpr States kLowestStates = [] {
   States states = {};
   std::ranges::fill(states.bytes[kStateBytes - 1], 1);
@@ -36,7 +36,7 @@ Level read_table(ByteReader& in) {
   return level;
 }
 
-/// The end of room for `count` bytes that are written downwards.
+/// Makes room for `count` bytes that are written backwards, and returns its end.
 std::byte* end_of_room(std::vector<std::byte>& buffer, std::size_t count) {
   return std::to_address(scratch_of(buffer, kMarginBytes + count).end());
 }
@@ -117,7 +117,7 @@ StreamDecoder::StreamDecoder(const Kernels& kernels, const PlaneMap& plane, Byte
   cursors_.refills = chunk.data() + plane.offset + sizeof(States);
   ends_.refills = cursors_.refills + plane.refills;
 
-  // Levels take turns with two lists, of which the first level's is the longest.
+  // The levels alternate between two buffers for their lists. The first level's list is the longest.
   const std::size_t room = plane.levels[0].list_size + kReachBytes;
   std::byte* first_list = scratch_of(lists, 2 * room).data();
   const auto list_of = [&](std::size_t level) {

@@ -30,9 +30,9 @@ class StreamDecoder {
   StreamDecoder(const StreamDecoder&) = delete;
   StreamDecoder& operator=(const StreamDecoder&) = delete;
 
-  /// The next symbols: a multiple of kLanes.
+  /// Decodes the next symbols, whose number is a multiple of kLanes.
   void decode(MutableBytes symbols);
-  /// All the symbols of a stream that has classes.
+  /// Decodes all the symbols of a stream that has classes.
   void decode(const Classes& classes, MutableBytes symbols);
   /// Throws unless the stream ends exactly here.
   void finish() const;
@@ -47,7 +47,7 @@ class StreamDecoder {
   Cursors<const std::byte> cursors_ = {};
   Cursors<const std::byte> ends_ = {};
   bool refills_moved_ = false;
-  std::array<std::byte, 2 * kReachBytes> last_refills_ = {};  ///< Where they go, to have room after them.
+  std::array<std::byte, 2 * kReachBytes> last_refills_ = {};  ///< A padded copy of the stream's last refills.
 };
 
 }  // namespace welter::codec

@@ -19,7 +19,7 @@ class VectorRans {
  public:
   static void encode(const LevelTables& level, States& stored_states, const std::byte* symbols, std::size_t count,
                      Cursors<std::byte>& cursors) {
-    // Copies, which the compiler knows that no store to a byte can change.
+    // These are local copies, so that the compiler knows that no store to a byte can change them.
     const LevelTables tables = level;
     const typename Isa::SymbolEntries entries_of(tables);
     Registers states;

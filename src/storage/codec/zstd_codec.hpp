@@ -5,7 +5,7 @@
 
 namespace welter::codec {
 
-/// Replaces `frame`.
+/// Encodes into `frame`, replacing its contents.
 void encode_zstd(Bytes original, std::vector<std::byte>& frame);
 
 /// Throws `Damaged` unless `frame` gives exactly as many bytes as `original` holds.

@@ -11,7 +11,7 @@ namespace welter::cuda {
 void decode_stored_chunks(const StoredChunk* chunks, unsigned count, unsigned float_chunks, int* is_damaged,
                           const Queue& queue);
 
-/// After that: enqueues turning each chunk's base into its values. No two of them have the same output.
+/// Enqueues the step after that, which turns each chunk's base into its values. No two chunks may share an output.
 void apply_differences(const StoredDifferences* chunks, unsigned count, int* is_damaged, const Queue& queue);
 
 }  // namespace welter::cuda

@@ -62,7 +62,7 @@ class TileOfDifferences {
         notes_(chunk.scratch + notes_offset(map_)),
         totals_(reinterpret_cast<std::uint32_t*>(notes_ + map_.coded_values)) {}
 
-  /// Notes each value's class.
+  /// Writes each value's class to scratch memory.
   WELTER_HOST_DEVICE bool count_classes() const {
     std::uint32_t counts[codec::kMaxClasses] = {};
     for (std::uint32_t row = first_; row < end_; row += kThreads) {
@@ -78,7 +78,7 @@ class TileOfDifferences {
     return true;
   }
 
-  /// Replaces each note with the value's symbol.
+  /// Replaces each of those classes with the value's symbol.
   WELTER_HOST_DEVICE bool place_symbols() const {
     std::uint32_t nexts[codec::kMaxClasses] = {};
     WELTER_UNROLL
@@ -172,7 +172,7 @@ class TileOfDifferences {
     return {cells_.value_of(cell, span.first), span.mask, map_.grid.zero_bits};
   }
 
-  /// At least a value's bits. Past the end they are zeros.
+  /// Reads at least as many bits of the places as a value has. Bits past the end are zeros.
   [[nodiscard]] WELTER_HOST_DEVICE std::uint32_t bits_at(std::uint32_t bit_offset) const {
     std::uint64_t window = 0;
     WELTER_UNROLL

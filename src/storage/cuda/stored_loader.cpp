@@ -51,7 +51,7 @@ struct Step {
   enum class Kind { floats, differences, host };
 
   Kind kind;
-  std::size_t layer;  ///< The steps of its piece that come before it.
+  std::size_t layer;  ///< How many steps of its piece come before it.
   const Piece* chunk;
   storage::Overlap overlap;
   std::size_t offset = 0;  ///< In pinned memory.
@@ -88,8 +88,8 @@ class Batch {
 
   /// Reads the pieces and enqueues the rest. Its last batch must be finished.
   void start(std::span<const Piece> pieces, std::span<std::byte> out, Lender lend, Work& work) {
-    // Pinned memory holds a verdict, the kernels' descriptions, their chunks, and then what the host decodes. The
-    // device gets all but the last in one copy.
+    // Pinned memory holds a flag for damage, the kernels' descriptions, their chunks, and then what the host decodes.
+    // The device gets all but the last in one copy.
     std::vector<Step> steps = steps_for(pieces, out);
     float_chunks_ = std::ranges::count(steps, Step::Kind::floats, &Step::kind);
     kernel_chunks_ = float_chunks_ + std::ranges::count(steps, Step::Kind::differences, &Step::kind);
@@ -189,7 +189,7 @@ class Batch {
   Buffer memory_;
   std::byte* host_ = nullptr;
   std::size_t float_chunks_ = 0;
-  std::size_t kernel_chunks_ = 0;  ///< Those, and then the difference chunks.
+  std::size_t kernel_chunks_ = 0;  ///< The float chunks and the difference chunks together.
 };
 
 class BatchLoader final : public StoredLoader {
@@ -207,7 +207,7 @@ class BatchLoader final : public StoredLoader {
       for (std::size_t turn = 0; !pieces.empty(); ++turn) {
         std::size_t count = 0;
         for (std::size_t bytes = 0; count < pieces.size() && bytes < kBatchBytes; ++count) {
-          // A delta's batch is as long as another's, but one at the end of a chain must not take more memory than that.
+          // Each further link of a chain counts too, so that a long chain takes no more memory than one delta.
           bytes += pieces[count].original_bytes;
           for (const Piece* base = pieces[count].base.get(); base != nullptr && base->base; base = base->base.get()) {
             bytes += base->original_bytes;

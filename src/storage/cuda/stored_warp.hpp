@@ -24,7 +24,7 @@ struct StoredChunk {
   const codec::Classes* classes = nullptr;  ///< For the stream of a difference chunk.
 };
 
-/// Each coded plane has room for its symbols, then for two lists that its levels take turns with.
+/// Each coded plane has room for its symbols, then for two lists that its levels alternate between.
 WELTER_HOST_DEVICE std::uint32_t list_room(const codec::PlaneMap& plane) {
   return round_up<std::uint32_t>(plane.levels[0].list_size, sizeof(WideWord));
 }
@@ -67,7 +67,7 @@ struct WarpMemory {
 };
 
 /// Bytes that a warp takes in order, through a window in shared memory, since each row must wait for its own.
-/// Past the end it gives bytes that mean nothing.
+/// Past the end it gives arbitrary bytes.
 class ByteQueue {
  public:
   WELTER_HOST_DEVICE ByteQueue(const std::uint8_t* bytes, std::uint32_t size, WideWord* window)
@@ -78,7 +78,7 @@ class ByteQueue {
     slide();
   }
 
-  /// Makes sure of a byte for every lane.
+  /// Refills the window, if need be, so that it has a byte for every lane.
   WELTER_HOST_DEVICE void prepare_row() {
     if (position_ + codec::kLanes > window_start_ + kWindowWords * sizeof(WideWord)) slide();
   }
@@ -258,7 +258,7 @@ class PlaneDecoder {
 
 static_assert(codec::kLevelEntries == kThreads, "each thread spreads one entry");
 
-/// After every plane is decoded: writes one column of a group, but for its escapes.
+/// After every plane is decoded: writes one column of a group, except for its escapes.
 WELTER_HOST_DEVICE void join_column(const StoredChunk& chunk, std::uint32_t group, std::uint32_t column) {
   const codec::FloatChunkMap& map = chunk.map;
   const codec::Cut cut = map.cut;
@@ -268,7 +268,7 @@ WELTER_HOST_DEVICE void join_column(const StoredChunk& chunk, std::uint32_t grou
   WELTER_UNROLL
   for (int row = 0; row < codec::kGroupRows; ++row) symbols[row] = chunk.scratch[first + row * codec::kGroupColumns];
   for (int plane = 0; plane < cut.tail_planes(); ++plane) {
-    // Decoded symbols lie as fields of eight bits do.
+    // Decoded symbols have the same layout as packed fields of eight bits.
     const bool is_coded = map.planes[1 + plane].level_count > 0;
     const std::uint8_t* fields =
         is_coded ? chunk.scratch + scratch_offset(map, 1 + plane) : chunk.stored + map.planes[1 + plane].offset;
@@ -290,7 +290,7 @@ WELTER_HOST_DEVICE void join_column(const StoredChunk& chunk, std::uint32_t grou
   }
 }
 
-/// The share of one of `threads` in all that follows the streams.
+/// Does one thread's part, out of `threads`, of all the work that follows the decoding of the streams.
 WELTER_HOST_DEVICE void join_values(const StoredChunk& chunk, std::uint32_t thread, std::uint32_t threads) {
   const codec::FloatChunkMap& map = chunk.map;
   for (std::uint32_t column = thread; column < map.coded_values / codec::kGroupRows; column += threads) {

@@ -31,7 +31,7 @@ struct BlobHeader {
   BlobInfo info;
   std::vector<ChunkEntry> chunks{};  ///< None if it holds no data.
 
-  /// The lowest that holds it.
+  /// The lowest format version that can hold it.
   [[nodiscard]] std::uint32_t version() const;
 };
 
@@ -40,9 +40,9 @@ inline bool holds_data(const BlobInfo& info) { return !info.duplicate_of && !inf
 std::uint32_t original_chunk_bytes(std::uint64_t original_bytes, std::uint64_t chunk);
 std::uint64_t chunk_count(std::uint64_t original_bytes);
 
-/// Known before any chunk is coded.
+/// The size of a blob's header, which is known before any chunk is coded.
 std::uint64_t blob_header_bytes(const BlobInfo& info);
-/// Its last eight bytes are its checksum.
+/// Returns the header's bytes, of which the last eight are its checksum.
 std::vector<std::byte> write_blob_header(const BlobHeader& header);
 
 /// A blob whose header, size and padding have been checked.

@@ -19,7 +19,7 @@ constexpr std::string_view kMethodForDiffusers =
 constexpr std::string_view kSpace = " \t\r\n";
 constexpr std::size_t kNowhere = std::string_view::npos;
 
-/// Places in a JSON object. A parser gives none, and refuses the numbers that Python allows.
+/// Offsets in the text of a JSON object. A JSON library gives no offsets, and refuses the NaN that Python writes.
 struct Outline {
   std::size_t members_end = 0;       ///< After the last member, or after the brace if there is none.
   std::size_t key_begin = kNowhere;  ///< This and the next two are of the last member with the wanted key.

@@ -46,7 +46,7 @@ struct Segment {
   BlobPlace place{};               ///< Of a shared segment's data.
   std::optional<BaseTensor> base_tensor{};
 
-  // Sums over the segments before it.
+  // These are not stored: they are the sums of the sizes of the segments before it.
   std::uint64_t original_offset = 0;  ///< In the original data.
   std::uint64_t stored_offset = 0;    ///< In the packed file.
 };

@@ -6,7 +6,7 @@
 
 namespace welter::storage {
 
-/// The latest, in which every index and manifest is written.
+/// The latest version, in which every index and manifest is written.
 inline constexpr std::uint32_t kFormatVersion = 3;
 
 inline constexpr std::uint64_t kMaxFileBytes = std::uint64_t{1} << 40;

@@ -21,11 +21,11 @@ struct Entry {
   bool is_executable = false;
   std::uint64_t original_bytes = 0;
   std::uint64_t stored_bytes = 0;
-  std::uint64_t checksum = 0;  ///< A packed file's seal; otherwise `copy_file`'s of the stored bytes.
+  std::uint64_t checksum = 0;  ///< A packed file's is that of its index; another's is what `copy_file` returns.
   std::vector<Insertion> insertions{};
   /// What it is restored as. A link is stored as `linked`, unless it is a config, which may need a mark of its own.
   Link link = Link::none;
-  std::string target{};  ///< A link's: the path of a file that is no link.
+  std::string target{};  ///< For a link, the path of the file that it leads to, which is no link.
   /// Set in an entry that was made from a side file without reading it. It is never stored.
   bool lacks_checksum = false;
 

@@ -19,9 +19,9 @@ struct Piece {
   const Source* source = nullptr;
   codec::Codec codec = codec::Codec::raw;
   std::uint32_t stored_bytes = 0;
-  std::uint32_t original_bytes = 0;  ///< At most a chunk's.
+  std::uint32_t original_bytes = 0;  ///< At most `kChunkBytes`.
   std::uint64_t stored_offset = 0;
-  /// Where it goes. A piece may start before the wanted range, or end after it.
+  /// Where its bytes go in the output. A piece may start before the wanted range, or end after it.
   std::int64_t output_offset = 0;
   std::optional<Checksums> checksums{};  ///< None in a file that is not packed.
   /// Whose file `source` is. Damage in another than the one being read is reported under that other's name.

@@ -5,6 +5,7 @@
 
 namespace welter::storage {
 
+/// What a record's trailer says of it.
 struct Seal {
   std::uint64_t stored_bytes = 0;
   std::uint64_t checksum = 0;

@@ -164,7 +164,7 @@ Header parse_header(Bytes preamble, std::optional<std::uint64_t> data_bytes) {
   const bool is_stored = !data_bytes;
   if (preamble.size() < kLengthBytes) throw NotSafetensors("it is too short to have a header");
   const std::string_view text = text_of(preamble.subspan(kLengthBytes));
-  // The JSON parser would pass over both.
+  // The JSON parser would ignore a NUL byte and a byte order mark, which the safetensors library rejects.
   if (text.find('\0') != std::string_view::npos) throw NotSafetensors("its header holds a NUL byte");
   if (text.starts_with("\xef\xbb\xbf")) throw NotSafetensors("its header starts with a byte order mark");
   HeaderParser parser;

@@ -45,7 +45,7 @@ void add_gaps_in_numbering(const Entries& entries, std::set<std::string>& missin
   for (const auto& [parts, names] : series) {
     std::set<std::uint64_t> numbers;
     for (const Numbered& name : names) numbers.insert(name.number);
-    // Some count from 0, up to the count or up to one less.
+    // Some models number their shards from 0, and end either at the count or at one less.
     const std::uint64_t end = names[0].count + (numbers.contains(0) ? 0 : 1);
     for (std::uint64_t number = 1; number < end && missing.size() <= kMostNamed; ++number) {
       if (!numbers.contains(number))

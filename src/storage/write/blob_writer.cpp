@@ -10,7 +10,7 @@
 namespace welter::storage {
 namespace {
 
-/// One chunk of a part. A part without chunks has one too, to claim its room.
+/// One chunk of a part. A part without chunks has a task too, which reserves its room in the file.
 struct Task {
   Part* part;
   std::uint64_t chunk;

@@ -86,7 +86,7 @@ void FilePacker::share(SharedTensors& shared, Work& work) {
   for (std::size_t index = 0; index < parts_.size(); ++index) {
     Part& part = parts_[index];
     if (!part.blob) continue;
-    // What repeats a shared tensor is shared too.
+    // A duplicate of a shared tensor is shared too.
     const bool is_duplicate = part.blob->info.duplicate_of.has_value();
     const auto original = is_duplicate ? shared_parts_.find(originals_[index]) : shared_parts_.end();
     const Segment* found = original != shared_parts_.end() ? &original->second
@@ -116,7 +116,7 @@ void FilePacker::plan_parts(const std::vector<std::string>& only) {
     Part& part = parts_.emplace_back();
     part.source_offset = index_.original_preamble.size() + tensor.begin;
     part.original_bytes = tensor.end - tensor.begin;
-    // Loaders tell a blob by its first bytes, so a tensor that starts like one has to become one.
+    // Salvaging tells a blob by its first bytes, so a tensor that starts like one has to become one.
     part.may_stay_plain = tensor.type.dtype != "U8" || part.original_bytes < kMagicBytes ||
                           !is_blob(source_.view(part.source_offset, kMagicBytes, scratch));
     if (!part.may_stay_plain || (part.original_bytes >= kSmallestBlobBytes && is_chosen(tensor.name, only))) {

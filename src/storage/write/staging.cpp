@@ -81,7 +81,7 @@ int rename_without_replacing(const fs::path& from, const fs::path& to, bool is_f
   if (claim < 0) return errno;
   if (!is_folder) close(claim);
   if (std::rename(from.c_str(), to.c_str()) == 0) return 0;
-  // Mounted object stores replace nothing, which is all that was wanted.
+  // A mounted object store refuses to replace anything, so there a plain rename is already safe.
   std::error_code ignored;
   fs::remove(to, ignored);
   return std::rename(from.c_str(), to.c_str()) == 0 ? 0 : errno;
