@@ -9,6 +9,7 @@
 #include "base/text.hpp"
 #include "binding.hpp"
 #include "storage/format/safetensors.hpp"
+#include "storage/read/journal.hpp"
 #include "storage/read/recognise.hpp"
 #include "storage/read/report.hpp"
 #include "storage/write/lone_blob.hpp"
@@ -80,7 +81,14 @@ void bind_commands(nb::module_& module) {
       },
       "path"_a, "bases"_a, "values"_a, "threads"_a, "progress"_a.none(), WithoutGil());
   module.def("is_bundle", &is_bundle, "path"_a);
-  module.def("is_packed_file", &is_packed_file, "path"_a);
+  // Every reader that has been taught asks this first, so none meets a mix of old and new shards, even ordinary ones.
+  module.def(
+      "is_packed_file",
+      [](const Path& path) {
+        storage::finish_journals_around(path);
+        return is_packed_file(path);
+      },
+      "path"_a);
   module.def("base_places", &base_places, "bundle"_a);
 }
 

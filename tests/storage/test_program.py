@@ -175,7 +175,7 @@ def test_a_stopped_run_leaves_no_bundle_and_a_rerun_works(stop, source, tmp_path
     leftovers = list(tmp_path.glob(".*/partial"))
     assert len(names_in(tmp_path)) - 1 == len(leftovers) == (stop == signal.SIGKILL)
     for leftover in leftovers:
-        assert "not a bundle" in welter("verify", leftover, status=1).stderr
+        assert "welter.manifest is missing" in welter("verify", leftover, status=1).stderr
     (source / "slow.safetensors").unlink()
     welter("pack", source, bundle)
     assert names_in(tmp_path) == ["bundle", "source"]

@@ -1,5 +1,6 @@
 welter_add_subject(storage/read DEPENDS storage/cuda
-  SOURCES base.cpp base_places.cpp current_manifest.cpp file_names.cpp hub.cpp open_tensors.cpp original.cpp
+  SOURCES base.cpp base_places.cpp current_manifest.cpp file_names.cpp hub.cpp
+          journal.cpp open_tensors.cpp original.cpp
           packed_file.cpp recognise.cpp report.cpp secrets.cpp stored_bundle.cpp tensor_file.cpp tensor_reader.cpp
           unpacked_file.cpp verify.cpp walk.cpp)
 target_link_libraries(welter_storage_read PRIVATE nlohmann_json::nlohmann_json)

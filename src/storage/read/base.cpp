@@ -9,6 +9,7 @@
 #include "storage/format/blob.hpp"
 #include "storage/format/limits.hpp"
 #include "storage/read/file_names.hpp"
+#include "storage/read/journal.hpp"
 #include "storage/read/walk.hpp"
 
 namespace welter::storage {
@@ -28,6 +29,7 @@ bool have_same_rows(const TensorType& left, const TensorType& right) {
 }  // namespace
 
 Base::Base(fs::path path) : path_(std::move(path)) {
+  finish_journals_around(path_);
   if (!is_folder(path_)) {
     add_file(path_, path_.filename());
     return;

@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "storage/read/file_names.hpp"
+#include "storage/read/journal.hpp"
 #include "storage/read/recognise.hpp"
 #include "storage/read/stored_bundle.hpp"
 #include "storage/read/walk.hpp"
@@ -14,6 +15,7 @@ namespace {
 class Opener {
  public:
   TensorFiles open(std::span<const fs::path> paths) && {
+    std::ranges::for_each(paths, finish_journals_around);
     // Files that are not packed are held to a manifest only in the company of some that are.
     const bool is_any_packed = std::ranges::any_of(paths, is_packed_file);
     for (std::size_t index = 0; index < paths.size(); ++index) {

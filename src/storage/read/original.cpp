@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "storage/format/limits.hpp"
 #include "storage/read/file_names.hpp"
+#include "storage/read/journal.hpp"
 #include "storage/read/recognise.hpp"
 #include "storage/read/unpacked_file.hpp"
 
@@ -26,6 +27,7 @@ bool has_ordinary_weights(const fs::path& folder) {
 }  // namespace
 
 Original::Original(fs::path path, Reach reach) : path_(std::move(path)), is_folder_(welter::is_folder(path_)) {
+  finish_journals_around(path_);
   Entries& entries = listing_.entries;
   std::vector<std::string> bundles;
   if (is_folder_) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "storage/read/journal.hpp"
 #include "storage/read/stored_bundle.hpp"
 #include "storage/read/walk.hpp"
 
@@ -16,6 +17,7 @@ bool is_packed_file(const std::filesystem::path& path) {
 }
 
 bool is_bundle(const std::filesystem::path& path) {
+  storage::finish_journals_around(path);
   if (!is_folder(path)) return storage::looks_packed(InputFile(path));
   if (storage::has_manifest(path)) return true;
   if (!storage::part_of_bundle(path)) return false;

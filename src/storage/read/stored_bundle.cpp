@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "storage/format/limits.hpp"
 #include "storage/read/file_names.hpp"
+#include "storage/read/journal.hpp"
 #include "storage/read/walk.hpp"
 
 namespace welter::storage {
@@ -48,6 +49,7 @@ StoredBundle::StoredBundle(fs::path path, Manifest manifest, const Bases& bases)
       finder_(std::make_unique<BaseFinder>(bases)) {}
 
 StoredBundle::StoredBundle(fs::path path, const Bases& bases) : StoredBundle(std::move(path), {}, bases) {
+  finish_journals_around(path_);
   if (is_single_file_) {
     const InputFile file(path_);
     if (!looks_packed(file)) throw Error(file.name() + " is not a packed file, or is damaged at both ends");

@@ -12,6 +12,7 @@
 #include "storage/format/limits.hpp"
 #include "storage/read/file_names.hpp"
 #include "storage/read/hub.hpp"
+#include "storage/read/journal.hpp"
 #include "storage/read/secrets.hpp"
 
 namespace welter::storage {
@@ -124,6 +125,7 @@ class Walker {
     }
     ancestors_.push_back(identity);
     const fs::path real_folder = fs::canonical(folder);
+    finish_journal_in(real_folder);
     Entries& entries = listing_.entries;
     std::error_code failure;
     for (fs::directory_iterator child(folder, failure); !failure && child != fs::directory_iterator();
@@ -193,6 +195,7 @@ Entries list_weights(const fs::path& folder) {
   // Breadth first, so that a folder with several names is listed under its shortest.
   for (std::size_t next = 0; next < waiting.size(); ++next) {
     const std::string prefix = waiting[next];
+    finish_journal_in(folder / prefix);
     std::error_code ignored;
     for (fs::directory_iterator child(folder / prefix, ignored); child != fs::directory_iterator();
          child.increment(ignored)) {

@@ -6,14 +6,18 @@
 #include "base/text.hpp"
 #include "base/writers.hpp"
 #include "storage/read/file_names.hpp"
+#include "storage/read/journal.hpp"
 
 namespace welter::storage {
+namespace {
 
-void begin_changes(const fs::path& root) {
-  if (is_present(root / kInPlaceName)) return;
-  create_file(root / kInPlaceName, root, {.mode = 0600}, [](const Sink& /*sink*/) {});
-  sync_folder(root);
+/// An interrupted save is finished before the lock is taken, since that clears the folder where its files wait.
+std::optional<BundlePart> settled_part_of_bundle(const fs::path& path) {
+  finish_journals_around(path);
+  return part_of_bundle(path);
 }
+
+}  // namespace
 
 void end_changes(const fs::path& root) {
   // Earlier releases made it a folder.
@@ -21,7 +25,7 @@ void end_changes(const fs::path& root) {
   fs::remove_all(root / kInPlaceName, ignored);
 }
 
-InPlace::InPlace(const fs::path& path) : InPlace(path, part_of_bundle(path)) {}
+InPlace::InPlace(const fs::path& path) : InPlace(path, settled_part_of_bundle(path)) {}
 
 InPlace::InPlace(fs::path path, const std::optional<BundlePart>& part)
     : path_(std::move(path)),
@@ -32,6 +36,12 @@ InPlace::InPlace(fs::path path, const std::optional<BundlePart>& part)
       prefix_(part && is_folder(path_) ? part_ + '/' : part_.substr(0, part_.rfind('/') + 1)),
       folder_(root_.empty() ? partial_folder_of(path_) : work_folder_of(root_), path_),
       was_stopped_(!root_.empty() && is_present(root_ / kInPlaceName)) {}
+
+void InPlace::begin() {
+  if (root_.empty() || is_present(root_ / kInPlaceName)) return;
+  create_file(root_ / kInPlaceName, root_, {.mode = 0600}, [](const Sink& /*sink*/) {});
+  sync_folder(root_);
+}
 
 void InPlace::finish() {
   if (!root_.empty()) end_changes(root_);
@@ -74,7 +84,7 @@ fs::path InPlace::write_next(const fs::path& path, const Fill& fill) {
 }
 
 void InPlace::replace(const InputFile& old, const std::vector<fs::path>& other_names) {
-  if (!root_.empty()) begin_changes(root_);
+  begin();
   if (Writers().have_open(old)) throw Changed(old.name() + " is open for writing");
   old.require_in_place();
   replace_file(folder_.path() / "next", old.path());
@@ -95,7 +105,7 @@ bool InPlace::link(const fs::path& path, const fs::path& target, bool is_symboli
 std::uint64_t InPlace::replace_manifest(ManifestEdit& edit, Work& work) {
   const fs::path next = cleared_next();
   const std::uint64_t bytes = edit.write(next, work);
-  begin_changes(root_);
+  begin();
   replace_file(next, edit.path());
   return bytes;
 }

@@ -12,8 +12,7 @@ namespace welter::storage {
 /// Where the new files of a bundle's folder wait. Its lock keeps all who change that folder apart.
 inline fs::path work_folder_of(const fs::path& root) { return partial_folder_of(root / kManifestName); }
 
-/// From the first call until the second, readers take the files of the bundle at `root` as they find them.
-void begin_changes(const fs::path& root);
+/// Tells readers that the manifest at `root` agrees with its files again.
 void end_changes(const fs::path& root);
 
 class InPlace {
@@ -46,6 +45,8 @@ class InPlace {
   /// Returns the bytes written.
   std::uint64_t replace_manifest(ManifestEdit& edit, Work& work);
 
+  /// From now on, readers take the files as they find them. The calls above do this by themselves.
+  void begin();
   /// Once the manifest agrees with the files again.
   void finish();
 

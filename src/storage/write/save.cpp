@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "storage/read/file_names.hpp"
+#include "storage/read/journal.hpp"
 #include "storage/read/recognise.hpp"
 #include "storage/write/in_place.hpp"
 #include "storage/write/packer.hpp"
@@ -36,6 +37,8 @@ class Saver {
   }
 
   Report run() {
+    for (const fs::path& path : touched_) finish_journals_around(path);
+    finish_journals_around(folder_);
     work_folder_for(folder_);
     open_manifests();
     Report report = options_.pack ? pack_files() : take_files();
@@ -136,7 +139,6 @@ class Saver {
         entry.is_executable = user->second->is_executable;
         edit.add(std::move(entry), next);
         changed.push_back(path);
-        order_of_freed_.push_back(path);
       }
     }
   }
@@ -191,48 +193,40 @@ class Saver {
     return next;
   }
 
-  /// While a folder is marked as being changed, readers take its files as they find them. That is right only where one
-  /// step replaces all the weights of a model: a mix of old and new shards must fail its manifest instead.
-  [[nodiscard]] bool is_one_step() const {
-    std::set<fs::path> folders;
-    return std::ranges::all_of(touched_, [&](const fs::path& path) {
-      return !is_named_safetensors(path) || folders.insert(path.parent_path()).second;
+  /// The order suits a program that does not know the journal, and reads while the steps are taken: files under new
+  /// names come before the index that names them, and old ones go after it.
+  [[nodiscard]] std::vector<JournalStep> steps() const {
+    std::vector<JournalStep> steps;
+    for (const auto& [path, next] : files_) steps.push_back({path, next});
+    std::ranges::stable_sort(steps, {}, [](const JournalStep& step) {
+      return is_named_shard_index(step.path) || is_named_config(step.path) ? 2 : is_present(step.path) ? 1 : 0;
     });
+    for (const auto& [path, next] : freed_) steps.push_back({path, next});
+    for (const std::string& name : removed_) steps.push_back({folder_ / name});
+    for (const ManifestEdit& edit : edits_) {
+      const auto next = manifests_.find(edit.path());
+      steps.push_back({edit.path(), next != manifests_.end() ? next->second : fs::path()});
+    }
+    return steps;
   }
 
-  /// Only renames and deletions are left, and no wait for the disk lies between them.
   void commit() {
-    std::set<fs::path> folders;
-    std::vector<InputFile> old_files;  // Freeing a large file takes long, so that waits until these are closed.
-    for (const fs::path& path : touched_) {
-      if (fs::is_regular_file(path) && is_named_as_weights(path)) failure_of([&] { old_files.emplace_back(path); });
-      if (!files_.contains(path)) continue;
+    fs::path outermost = folder_;
+    for (const ManifestEdit& edit : edits_) {
+      if (edit.root().native().size() < outermost.native().size()) outermost = edit.root();
+    }
+    const fs::path scratch = work_folder_for(outermost) / "journal";
+    for (const auto& [path, next] : files_) {
       std::error_code failure;
       fs::create_directories(path.parent_path(), failure);
       if (failure) throw_system_error("create the folder", path.parent_path(), failure.value());
     }
-    const auto move = [&](const fs::path& next, const fs::path& path) {
-      if (std::rename(next.c_str(), path.c_str()) != 0) throw_system_error("replace", path);
-      folders.insert(path.parent_path());
+    const auto keep_new_files = [&](bool is_kept) {
+      for (auto& [folder, work_folder] : work_folders_) work_folder.keep(is_kept);
     };
-
-    if (is_one_step() || !freed_.empty()) {
-      for (const ManifestEdit& edit : edits_) begin_changes(edit.root());
-    }
-    for (auto path = order_of_freed_.rbegin(); path != order_of_freed_.rend(); ++path) move(freed_[*path], *path);
-    // Configs follow the manifest, as in packing in place.
-    for (const auto& [path, next] : files_) {
-      if (!is_named_config(path)) move(next, path);
-    }
-    for (const std::string& name : removed_) remove_file(folder_ / name);
-    for (const auto& [path, next] : manifests_) move(next, path);
-    for (const auto& [path, next] : files_) {
-      if (is_named_config(path)) move(next, path);
-    }
-    for (const ManifestEdit& edit : edits_) {
-      if (!manifests_.contains(edit.path())) remove_file(edit.path());
-    }
-    std::ranges::for_each(folders, sync_folder);
+    for (const auto& [folder, work_folder] : work_folders_) sync_folder(work_folder.path());
+    run_journal(outermost, scratch, steps(), [&] { keep_new_files(true); });
+    keep_new_files(false);
     for (const ManifestEdit& edit : edits_) end_changes(edit.root());
   }
 
@@ -251,7 +245,6 @@ class Saver {
   std::string prefix_;
   /// For each path that gets a new file, where that waits.
   std::map<fs::path, fs::path> files_, freed_, manifests_;
-  std::vector<fs::path> order_of_freed_;
 };
 
 }  // namespace

@@ -15,6 +15,7 @@ struct SaveOptions {
 /// Moves the files under `staged`, which a library has just written, to the same paths in `folder`, packed or as they
 /// are. It amends any manifest that lists a file which it replaces, and touches no other file, except to make one stand
 /// alone that shared tensors with a replaced one. Nothing in `folder` changes until all the new files are on its disk.
+/// If the process is killed after that, the next call that opens the folder finishes the change.
 Report save_files(const std::filesystem::path& staged, const std::filesystem::path& folder,
                   const CallOptions& call = {}, const SaveOptions& options = {});
 

@@ -116,6 +116,7 @@ WorkFolder::WorkFolder(fs::path path, const fs::path& subject)
 }
 
 WorkFolder::~WorkFolder() {
+  if (is_kept_) return;
   clear(path_);
   // The lock goes last, and the folder only if it is empty, since from then on both may be another run's.
   unlink((path_ / kLockName).c_str());

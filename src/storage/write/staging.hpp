@@ -25,10 +25,13 @@ class WorkFolder {
   ~WorkFolder();
 
   [[nodiscard]] const fs::path& path() const { return path_; }
+  /// While it is kept, the destructor leaves it as it is.
+  void keep(bool is_kept) { is_kept_ = is_kept; }
 
  private:
   fs::path path_;
   Descriptor lock_;
+  bool is_kept_ = false;
 };
 
 /// Output is built inside a hidden sibling of its destination, and renamed into place when it is all on the disk.

@@ -155,7 +155,7 @@ class InPlaceUnpacker {
       place_.replace_manifest(edit, work_);
       return;
     }
-    begin_changes(place_.root());
+    place_.begin();
     remove_file(edit.path());
     sync_folder(place_.root());
   }

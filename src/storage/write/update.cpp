@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "storage/format/limits.hpp"
 #include "storage/read/file_names.hpp"
+#include "storage/read/journal.hpp"
 #include "storage/read/stored_bundle.hpp"
 #include "storage/write/in_place.hpp"
 
@@ -206,6 +207,7 @@ class Updater {
 }  // namespace storage
 
 Report update(const std::filesystem::path& bundle, const CallOptions& call) {
+  storage::finish_journals_around(bundle);
   if (!is_folder(bundle)) throw Error(shown(bundle) + " is one file, and only a bundle's folder has side files");
   if (const auto part = storage::part_of_bundle(bundle))
     throw Error(fmt::format("{} is part of the bundle {}: update that", shown(bundle), shown(part->root)));

@@ -9,6 +9,7 @@
 
 #include <csignal>
 #include <map>
+#include <set>
 
 #include "storage/write/save.hpp"
 #include "support/checkpoints.hpp"
@@ -215,6 +216,57 @@ TEST_F(FileSystem, ASaveThatIsKilledOrFillsTheDiskLeavesTheOldWeightsOrTheNew) {
       EXPECT_GT(call, 3);
       EXPECT_TRUE(verify(model).warnings.empty());
       break;
+    }
+  }
+}
+
+TEST_F(FileSystem, AKilledSaveOfShardsLeavesNoMixAndNeverUndoesALaterOne) {
+  const auto write_shards = [](const fs::path& path, int count, std::uint64_t seed) {
+    for (int shard = 1; shard <= count; ++shard) {
+      const TestTensor tensor = {std::to_string(shard), {"BF16", {2000}}, weights(2000, seed)};
+      write_file(path / ("m-" + tensor.name + "-of-" + std::to_string(count) + ".safetensors"),
+                 safetensors_of({tensor}));
+    }
+  };
+  // The seed that all the shards have, or 0.
+  const auto seed_of_model = [&] {
+    const TensorReader reader(model);
+    std::set<ByteVector> found;
+    for (std::size_t tensor = 0; tensor < reader.tensors().size(); ++tensor) {
+      ByteVector values(4000);
+      reader.read(tensor, values, {.device = Device::cpu(), .threads = 1});
+      found.insert(values);
+    }
+    for (const int seed : {1, 2, 3}) {
+      if (reader.omissions().empty() && found == std::set{weights(2000, seed)}) return seed;
+    }
+    return 0;
+  };
+  for (int form = 0; form < 8; ++form) {
+    const bool is_resharded = (form & 4) != 0;
+    SaveOptions options = {.pack = (form & 1) != 0};
+    if (is_resharded) options.removed = {"m-1-of-2.safetensors", "m-2-of-2.safetensors"};
+    for (int call = 1;; ++call) {
+      SCOPED_TRACE(std::to_string(form) + " at " + std::to_string(call));
+      fs::remove_all(model);
+      write_shards(model, 2, 1);
+      if ((form & 2) != 0) pack_model();
+      fs::remove_all(folder / "staged");
+      write_shards(folder / "staged", is_resharded ? 3 : 2, 2);
+      if (!is_killed_at(call, [&] { save_files(folder / "staged", model, one_thread, options); })) {
+        EXPECT_EQ(seed_of_model(), 2);
+        break;
+      }
+      if (form == 0 && call % 2 == 0) {
+        // A program that does not know Welter saves next. Some clocks tick too slowly to tell its files by themselves.
+        write_shards(model, 2, 3);
+        for (const std::string name : {"m-1-of-2.safetensors", "m-2-of-2.safetensors"})
+          fs::last_write_time(model / name, fs::last_write_time(model / name) + std::chrono::seconds(1));
+        EXPECT_EQ(seed_of_model(), 3);
+        continue;
+      }
+      EXPECT_NE(seed_of_model(), 0);
+      if (is_bundle(model)) verify(model, {}, one_thread);
     }
   }
 }
