@@ -89,6 +89,7 @@ void bind_commands(nb::module_& module) {
         return is_packed_file(path);
       },
       "path"_a);
+  module.def("finish_killed_saves", &storage::finish_journals_around, "path"_a, WithoutGil());
   module.def("base_places", &base_places, "bundle"_a);
 }
 

@@ -37,6 +37,7 @@ def save_pretrained(
     if bundle and kwargs.get("push_to_hub"):
         raise ValueError("bundle=True rules out push_to_hub=True: save the bundle, then upload its folder")
     folder = Path(save_directory).resolve()
+    _core.finish_killed_saves(folder)  # Their files may be among those that this save replaces.
     with _as_an_ordinary_model(model, kwargs.get("state_dict") is not None):
         if not (bundle or _holds_a_bundle(folder)):
             return original(model, save_directory, *args, **kwargs)
