@@ -247,6 +247,13 @@ def test_swiglu_is_found_behind_one_layer_for_gate_and_up(finish, is_found):
     assert (step and step.target) == ("act" if is_found else None)
 
 
+def test_swiglu_is_found_inside_a_wrapper_from_a_forward_that_is_bound_to_the_instance():
+    """As in vLLM's backend for transformers' models."""
+    mlp = nn.ModuleDict({"gate_up_proj": nn.Linear(4, 8), "act": nn.Sequential(Halves())})
+    mlp.forward = (lambda self, x: self.act(self.gate_up_proj(x))).__get__(mlp)
+    assert find_swiglu(mlp, ["gate_up_proj"], activations=(Halves,)).target == "act.0"
+
+
 def test_a_module_that_peft_saves_whole_is_the_one_that_runs(models):
     options = LoraConfig(r=4, target_modules=["o_proj"], modules_to_save=["v_proj", "up_proj"])
     reference, merged = (get_peft_model(copy.deepcopy(model), options) for model in models)
