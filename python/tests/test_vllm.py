@@ -172,7 +172,11 @@ def test_a_tied_head_is_held_once_unless_it_differs(head, llama, tmp_path):
     welter.pack(folder, tmp_path / "bundle")
     with engine(tmp_path / "bundle") as llm:
         assert_same_logits(llm, load(folder))
-        assert ("lm_head.weight" in weights_of(llm, tmp_path)[0][0]) == (head == "different")
+        ((packed, weight_bytes),) = weights_of(llm, tmp_path)
+    assert ("lm_head.weight" in packed) == (head == "different")
+    with engine(tmp_path / "bundle", welter={"memory": int(1.03 * weight_bytes)}) as llm:  # No room for a copy.
+        assert_same_logits(llm, load(folder))
+        assert weights_of(llm, tmp_path)[0][1] == weight_bytes
 
 
 def test_another_models_table_of_the_same_size_does_not_untie_a_head(llama, tmp_path):

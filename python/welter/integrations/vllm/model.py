@@ -14,7 +14,7 @@ from welter.integrations.vllm.methods import WelterLinearMethod, WelterVocabular
 from welter.integrations.vllm.options import options_of
 from welter.integrations.vllm.weights import LayerWeight, ServedStorage, serve
 from welter.torch.linear import check_exact_schedules
-from welter.torch.packer import Packer
+from welter.torch.packer import Packer, Weight
 from welter.torch.tensor import PackedTensor
 from welter.torch.tracing import find_swiglu
 
@@ -53,13 +53,23 @@ class ModelPacker:
         if may_fuse_swiglu(engine):
             for module in list(model.modules()):
                 _fuse_swiglu(module)
-        self._layers, weights, declared = packed_layers(model), {}, set()
+        self._layers = packed_layers(model)
+        self._tables = {
+            path: layer
+            for path, layer in self._layers.items()
+            if isinstance(layer.quant_method, WelterVocabularyMethod)
+        }
+        weights: dict[str, Weight] = {}
+        declared = set()
         for path, layer in self._layers.items():
+            if path in self._tables:  # Tables that may prove tied have one name, so that a budget counts them once.
+                path = next(other for other, first in self._tables.items() if _may_be_tied(first, layer))
             layer.quant_method.path, layer.quant_method.pack = path, self.pack
             for name, weight in layer.quant_method.weights_of(layer).items():
-                if (parameter := getattr(layer, name)).dtype == torch.bfloat16 and id(parameter) not in declared:
-                    weights[f"{path}.{name}"] = weight
+                if (parameter := getattr(layer, name)).dtype == torch.bfloat16:
                     declared.add(id(parameter))
+                    if weight.is_multiplied or f"{path}.{name}" not in weights:
+                        weights[f"{path}.{name}"] = weight
         other_bytes = sum(each.nbytes for each in model.parameters() if id(each) not in declared)
         self._packer = Packer(self._options, weights, other_bytes=other_bytes, served_as=ServedStorage)
 
@@ -91,21 +101,23 @@ class ModelPacker:
     def _tied_tables(self) -> list[list[Any]]:
         """The embeddings and heads, in groups that can share one packed table."""
         groups: list[list[Any]] = []
-        for layer in self._layers.values():
-            if isinstance(layer.quant_method, WelterVocabularyMethod):
-                if group := next((group for group in groups if _are_tied(group[0], layer)), None):
-                    group.append(layer)
-                else:
-                    groups.append([layer])
+        for layer in self._tables.values():
+            if group := next((group for group in groups if _are_tied(group[0], layer)), None):
+                group.append(layer)
+            else:
+                groups.append([layer])
         return groups
+
+
+def _may_be_tied(first: Any, second: Any) -> bool:
+    is_alike = (first.weight.shape, first.weight.dtype) == (second.weight.shape, second.weight.dtype)
+    return first.weight is second.weight or (is_alike and second.quant_method.may_be_tied)
 
 
 def _are_tied(first: Any, second: Any) -> bool:
     """A checkpoint may hold a copy for each of two tied tables, and vLLM then loads both."""
-    if first.weight is second.weight:
-        return True
-    tables = (layer.weight.data.view(torch.int16) for layer in (first, second))
-    return second.quant_method.may_be_tied and torch.equal(*tables)
+    bits = (layer.weight.data.view(torch.int16) for layer in (first, second))
+    return _may_be_tied(first, second) and (first.weight is second.weight or torch.equal(*bits))
 
 
 def _fuse_swiglu(mlp: Any) -> None:
