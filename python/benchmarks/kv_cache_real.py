@@ -38,7 +38,7 @@ def measure_layer(queries: Tensor, keys: Tensor, values: Tensor) -> dict[str, An
     slots = torch.arange(sequences * length, device=keys.device).view(sequences, length)
     table = (slots[:, ::PAGE_TOKENS] // PAGE_TOKENS).int()
     lengths, sheets = table.new_full((sequences,), length), 2 * heads * table.numel()
-    pages = PackedPages(heads, head_size, keys.device)
+    pages = PackedPages(heads, head_size, head_size, keys.device)
     pages.add_pages(table.numel())
     pages.add_entries(sheets)
     pages.append(keys, values, slots)
@@ -48,7 +48,7 @@ def measure_layer(queries: Tensor, keys: Tensor, values: Tensor) -> dict[str, An
     expected = torch.stack([in_float64(*each) for each in zip(queries, keys, values, strict=True)])
     own, control = pages.attend(queries, table, lengths), control_attention(queries, keys, values, table, lengths)
     entries = pages.pool_status().used
-    least = PackedPages(heads, head_size, torch.device("meta"))
+    least = PackedPages(heads, head_size, head_size, torch.device("meta"))
     least.add_pages(table.numel())
     least.add_entries(entries)
     row = {"bits": 4 * least.nbytes / keys.numel(), "sheets": sheets, "entries": entries}

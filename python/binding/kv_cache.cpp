@@ -10,8 +10,20 @@ using namespace nb::literals;
 
 void bind_kv_cache(nb::module_& module) {
   module.attr("KV_PAGE_TOKENS") = kKvPageTokens;
-  module.def("kv_page_bytes", &kv_page_bytes, "heads"_a, "head_size"_a);
+  module.attr("KV_LATENT_SIZE") = kKvLatentSize;
+  module.def("kv_page_bytes", &kv_page_bytes, "heads"_a, "head_size"_a, "value_size"_a = 0);
+  module.def("kv_page_sheets", &kv_page_sheets, "heads"_a, "head_size"_a);
   module.def("kv_pool_bytes", &kv_pool_bytes, "head_size"_a, "entries"_a);
+
+  nb::class_<KvTokens>(module, "KvTokens")
+      .def(
+          "__init__",
+          [](KvTokens* self, Address keys, Address values, Address slots, std::size_t count, std::int64_t key_stride,
+             std::int64_t value_stride) {
+            new (self) KvTokens{pointer_at<Bf16>(keys), pointer_at<Bf16>(values), span_at<std::int64_t>(slots, count),
+                                key_stride, value_stride};
+          },
+          "keys"_a, "values"_a, "slots"_a, "count"_a, "key_stride"_a = 0, "value_stride"_a = 0);
 
   nb::class_<KvAttention>(module, "KvAttention")
       .def(
@@ -43,12 +55,20 @@ void bind_kv_cache(nb::module_& module) {
       .def(
           "__init__",
           [](KvCache* self, Address pages, std::size_t pages_bytes, Address pool, std::size_t pool_bytes, int heads,
-             int head_size, int layer, bool hides_losses) {
-            new (self)
-                KvCache{span_at(pages, pages_bytes), span_at(pool, pool_bytes), heads, head_size, layer, hides_losses};
+             int head_size, int layer, bool hides_losses, int value_size, Address spill, std::size_t spill_bytes,
+             Address spill_counts) {
+            new (self) KvCache{span_at(pages, pages_bytes),
+                               span_at(pool, pool_bytes),
+                               heads,
+                               head_size,
+                               layer,
+                               hides_losses,
+                               value_size,
+                               span_at(spill, spill_bytes),
+                               pointer_at<KvSpillCounts>(spill_counts)};
           },
           "pages"_a, "pages_bytes"_a, "pool"_a, "pool_bytes"_a, "heads"_a, "head_size"_a, "layer"_a = 0,
-          "hides_losses"_a = false)
+          "hides_losses"_a = false, "value_size"_a = 0, "spill"_a = 0, "spill_bytes"_a = 0, "spill_counts"_a = 0)
       .def(
           "pool_status",
           [](const KvCache& cache, const Queue& queue) {
@@ -56,16 +76,7 @@ void bind_kv_cache(nb::module_& module) {
             return std::tuple{entries, used, refusals};
           },
           "queue"_a, WithoutGil())
-      .def(
-          "append",
-          [](const KvCache& cache, Address keys, Address values, Address slots, std::size_t count, const Queue& queue,
-             std::int64_t key_stride, std::int64_t value_stride) {
-            kv_append(cache,
-                      {pointer_at<Bf16>(keys), pointer_at<Bf16>(values), span_at<std::int64_t>(slots, count),
-                       key_stride, value_stride},
-                      queue);
-          },
-          "keys"_a, "values"_a, "slots"_a, "count"_a, "queue"_a, "key_stride"_a = 0, "value_stride"_a = 0, WithoutGil())
+      .def("append", &kv_append, "tokens"_a, "queue"_a, WithoutGil())
       .def(
           "read_pages",
           [](const KvCache& cache, Address pages, std::size_t count, Address keys, Address values, const Queue& queue) {
@@ -79,12 +90,7 @@ void bind_kv_cache(nb::module_& module) {
             kv_copy_pages(cache, span_at<std::int32_t>(from, count), span_at<std::int32_t>(to, count), queue);
           },
           "sources"_a, "targets"_a, "count"_a, "queue"_a, WithoutGil())
-      .def(
-          "release_pages",
-          [](const KvCache& cache, Address pages, std::size_t count, const Queue& queue) {
-            kv_release_pages(cache, span_at<std::int32_t>(pages, count), queue);
-          },
-          "pages"_a, "count"_a, "queue"_a, WithoutGil())
+      .def("sweep_pool", &kv_sweep_pool, "queue"_a, WithoutGil())
       .def(
           "workspace_bytes",
           [](const KvCache& cache, const KvAttention& attention, int cuda_index) {
@@ -94,8 +100,11 @@ void bind_kv_cache(nb::module_& module) {
       .def(
           "attend",
           [](const KvCache& cache, const KvAttention& attention, Address workspace, std::size_t workspace_bytes,
-             const Queue& queue) { kv_attend(cache, attention, span_at(workspace, workspace_bytes), queue); },
-          "attention"_a, "workspace"_a, "workspace_bytes"_a, "queue"_a, WithoutGil());
+             const Queue& queue, const KvTokens* appended) {
+            kv_append_and_attend(cache, appended != nullptr ? *appended : KvTokens{}, attention,
+                                 span_at(workspace, workspace_bytes), queue);
+          },
+          "attention"_a, "workspace"_a, "workspace_bytes"_a, "queue"_a, "appended"_a.none() = nb::none(), WithoutGil());
 }
 
 }  // namespace welter::python

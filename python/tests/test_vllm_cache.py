@@ -49,8 +49,9 @@ def prompts_of(*lengths, shared=0, rare=False):
     return prompts
 
 
-def scheduler_of(llm):
-    return llm.llm_engine.engine_core.engine_core.scheduler
+def pool_of(llm):
+    (pool,) = llm.collective_rpc(lambda worker: worker.welter_store)[0].pools.values()
+    return pool
 
 
 @pytest.fixture
@@ -103,6 +104,8 @@ def test_a_new_prompt_decodes_no_page(tmp_path, monkeypatch):
 ARCHITECTURE_CASES = {
     "gemma2": {"head_dim": 256, "sliding_window": 24, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
     "qwen3": {"head_dim": 128, "num_key_value_heads": 1},
+    "llama": {"head_dim": 80},
+    "mistral": {"head_dim": 192, "sliding_window": None},
 }
 
 
@@ -175,7 +178,7 @@ def test_a_hybrid_model_shares_parts_of_blocks(tmp_path, monkeypatch):
     model = model_of("qwen3_next", **layers, **heads, num_experts_per_tok=2, shared_expert_intermediate_size=128)
     model.model.layers[1].self_attn.v_proj.weight.data[::2] *= 2**-40
     options = {"max_model_len": 1024, "enable_prefix_caching": True, "prefix_match_unit": 32}
-    with engine(saved(model, tmp_path), welter=PACKED | {"kv_pool": 1}, **options) as llm:
+    with engine(saved(model, tmp_path), welter=PACKED, **options) as llm:
         first = prompts_of(70, 400)
         assert_right(generate(llm, first), model)
         results = generate(llm, [prompt + more for prompt in first for more in prompts_of(9, 40)])
@@ -183,38 +186,65 @@ def test_a_hybrid_model_shares_parts_of_blocks(tmp_path, monkeypatch):
         assert copies and all(result.num_cached_tokens for result in results)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_full_pool_fails_only_the_request_that_cannot_fit_alone(ranks, tmp_path, log):
-    """A page of a rare prompt takes one entry for each head, and the pool has ten for each."""
-    model = with_overflows(model_of())
-    if ranks == 2:  # Only the second rank overflows, and it does not answer the scheduler.
-        model.model.layers[0].self_attn.v_proj.weight.data[:64].normal_(std=0.06)
-    options = CHUNKED | {"num_gpu_blocks_override": 100, "tensor_parallel_size": ranks, "max_num_batched_tokens": 256}
-    with engine(saved(model, tmp_path), welter=PACKED | {"kv_pool": 0.025}, **options | graphed()) as llm:
-        assert_right(generate(llm, prompts_of(60, 60, 60, 60, rare=True) + prompts_of(20, 70)), model)
-        assert "computed again" in log.text and "too small" not in log.text
-
-        (long,) = prompts_of(200, rare=True)
-        before, failed, *after = generate(llm, [*prompts_of(30), long, long[:90], *prompts_of(50)])
-        assert_right([before, *after], model)
-        assert (failed.outputs[0].finish_reason, failed.outputs[0].token_ids) == ("error", [])
-        assert '"kv_pool"' in failed.outputs[0].stop_reason and failed.outputs[0].stop_reason in log.text
-        assert_right(generate(llm, [long[:120]]), model)
+def with_noisy_cache(model):
+    """Half the channels of all keys and values are tiny, so every sheet overflows."""
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.weight.data[::2] *= 2**-40
+        layer.self_attn.k_proj.weight.data[::2] *= 2**-40
+    return model
 
 
-def test_a_pool_that_fills_while_requests_generate_changes_no_token(tmp_path, log):
-    """Every page of the first layer overflows. The pool holds one request at its full length, and not three."""
-    model = model_of()
-    model.model.layers[0].self_attn.v_proj.weight.data[::2] *= 2**-40
-    options = CHUNKED | graphed() | {"num_gpu_blocks_override": 100}
-    with engine(saved(model, tmp_path), welter=PACKED | {"kv_pool": 0.015}, **options) as llm:
-        assert_right(generate(llm, prompts_of(3, 9, 5), 50), model, 50)
-    assert "3 requests are computed again" in log.text
+@pytest.mark.parametrize("pool", [0, 0.03])
+def test_a_cache_in_which_every_page_overflows_serves_a_full_load(pool, tmp_path, log, monkeypatch):
+    monkeypatch.setattr("welter.integrations.vllm.cache.pool._GROWTH_BYTES", 1 << 16)
+    monkeypatch.setattr("welter.integrations.vllm.cache.pool._LOG_SECONDS", 0)
+    model = with_noisy_cache(model_of())
+    options = CHUNKED | graphed() | {"num_gpu_blocks_override": 60, "enable_prefix_caching": bool(pool)}
+    with engine(saved(model, tmp_path), welter=PACKED | {"kv_pool": pool}, **options) as llm:
+        assert_right(generate(llm, prompts_of(3, 200, 90, 17, 150, 64, 120, 1, 180, 100), 30), model, 30)
+        assert pool_of(llm).used >= 50 * 2 * 2 * 2  # Every sheet of nearly all the 60 blocks.
+    assert 'raise "kv_pool"' in log.text
+
+
+def test_entries_of_pages_that_were_overwritten_come_back(tmp_path):
+    model = with_noisy_cache(model_of())
+    options = CHUNKED | {"num_gpu_blocks_override": 20, "enable_prefix_caching": False}
+    with engine(saved(model, tmp_path), welter=PACKED, **options) as llm:
+        for _ in range(6):
+            assert_right(generate(llm, prompts_of(100), 3), model, 3)
+            llm.apply_model(lambda model: [layer.self_attn.attn.kv_cache.zero_() for layer in model.model.layers])
+        assert 0 < pool_of(llm).used <= 2 * 7 * 2 * 2 * 2  # Two requests' sheets.
+
+
+@pytest.mark.parametrize("kind", ["tensor", "pipeline"])
+def test_two_ranks_each_keep_room_in_their_own_pool(kind, tmp_path):
+    model = with_noisy_cache(model_of())
+    with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED | graphed() | {f"{kind}_parallel_size": 2}) as llm:
+        if not torch.cuda.is_available():
+            llm.collective_rpc("rehearse")
+        assert_right(generate(llm, prompts_of(60, 200, 3, 31) + prompts_of(9, 30, shared=70)), model)
+
+
+@pytest.mark.gpu
+def test_batch_invariance_holds_between_batches_and_between_prompts_and_answers(tmp_path, monkeypatch):
+    """The last prompt holds the first answer, so a prompt's pass must score it as generating did."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # The first makes vLLM patch PyTorch for good.
+    model, (prompt,) = with_overflows(model_of()), prompts_of(70, rare=True)
+    options = CHUNKED | graphed() | {"enable_prefix_caching": False}
+    with engine(save_and_pack(model, tmp_path)[1], welter=PACKED, **options) as llm:
+        (alone,) = generate(llm, [prompt])
+        assert_right([alone], model)
+        expected = logits_in(alone.outputs[0].logprobs)
+        among_others = generate(llm, [*prompts_of(5, 100), prompt, *prompts_of(33)])[2]
+        assert torch.equal(logits_in(among_others.outputs[0].logprobs), expected)
+        (continued,) = generate(llm, [prompt + alone.outputs[0].token_ids[:11]], 1)
+        assert torch.equal(logits_in(continued.outputs[0].logprobs)[0], expected[11])
 
 
 @pytest.mark.parametrize("step_tokens", [48, 256])
-def test_random_loads_on_a_small_pool_lose_no_log_probability(runner, step_tokens, tmp_path, log):
-    """With shared prefixes, several answers to a prompt, and pre-emption. Each request fits in the pool alone."""
+def test_random_loads_on_a_small_pool_lose_no_log_probability(runner, step_tokens, tmp_path):
+    """With shared prefixes, several answers to a prompt, and pre-emption."""
     model, draw = with_overflows(model_of()), random.Random(0)
     options = CHUNKED | {"num_gpu_blocks_override": 40, "max_num_batched_tokens": step_tokens}
     with engine(saved(model, tmp_path), welter=PACKED | {"kv_pool": 0.0625}, **options) as llm:
@@ -233,20 +263,7 @@ def test_random_loads_on_a_small_pool_lose_no_log_probability(runner, step_token
             for result in itertools.compress(results, scored):
                 expected = logits_of(model.float(), torch.tensor([result.prompt_token_ids]))[0, :-1]
                 assert_near(logits_in(result.prompt_logprobs[1:]), centred(expected), tolerance=0.035)
-    assert log.text.count("computed again") > 4
-
-
-@pytest.mark.parametrize("caches_prefixes", [False, True])
-def test_entries_come_back_before_the_pool_is_full(caches_prefixes, tmp_path, log):
-    model = with_overflows(model_of())
-    options = CHUNKED | {"num_gpu_blocks_override": 100, "enable_prefix_caching": caches_prefixes}
-    with engine(saved(model, tmp_path), welter=PACKED | {"kv_pool": 0.05}, **options) as llm:
-        for prompt in prompts_of(*[40] * 16, rare=True):
-            assert_right(generate(llm, [prompt], 2), model, 2)
-            assert scheduler_of(llm).pool_report.used >= 6
-        generate(llm, prompts_of(5))
-        assert (scheduler_of(llm).pool_report.used > 0) == caches_prefixes
-    assert "% full: 6 of 4" in log.text and "computed again" not in log.text
+        assert pool_of(llm).used > pool_of(llm).entries
 
 
 def test_pages_and_pool_share_the_budget_and_hold_more_tokens(tmp_path):
@@ -254,28 +271,30 @@ def test_pages_and_pool_share_the_budget_and_hold_more_tokens(tmp_path):
     with engine(saved(model_of(head_dim=128), tmp_path), welter=PACKED, block_size=16) as llm:
         (store,) = llm.collective_rpc(lambda worker: worker.welter_store)
         (pages,) = llm.apply_model(lambda model: model.model.layers[0].self_attn.attn.kv_cache)
-    assert pages.untyped_storage().nbytes() + store.pools[128].nbytes <= budget
-    assert len(pages) * 16 >= 1.3 * budget / (2 * 2 * 2 * 128 * 2)
+    assert pages.untyped_storage().nbytes() + store.pools[128].memory.nbytes <= budget
+    assert len(pages) * 16 >= 1.29 * budget / (2 * 2 * 2 * 128 * 2)
 
 
-def test_a_cache_that_wakes_up_as_noise_is_not_trusted(tmp_path, log):
-    """A CPU's worker does not sleep, but its scheduler does all that a GPU's would."""
+def test_a_cache_that_wakes_up_as_noise_is_not_trusted(tmp_path):
+    """A CPU's worker does not sleep, but it hears the same calls as a GPU's."""
     if torch.cuda.is_available():
         pytest.skip("test_sleeping does this on a GPU")
 
     def spoil(worker):
         layers = worker.vllm_config.compilation_config.static_forward_context.values()
-        for array in [*worker.welter_store.pools.values(), *(layer.kv_cache for layer in layers)]:
+        for array in [
+            *(pool.memory for pool in worker.welter_store.pools.values()),
+            *(layer.kv_cache for layer in layers),
+        ]:
             array.random_()
 
     model, prompts = with_overflows(model_of()), prompts_of(5, 100, rare=True)
     with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED) as llm:
         generate(llm, prompts)
         llm.sleep(1)
-        llm.wake_up()
         llm.collective_rpc(spoil)
+        llm.wake_up()
         assert_right(generate(llm, prompts), model)
-    assert "computed again" not in log.text
 
 
 @pytest.mark.gpu

@@ -36,7 +36,7 @@ def test_an_ordinary_model_is_left_alone_and_starts_whatever_vllm_renames(llama,
 
 
 @pytest.mark.vllm_ci
-def test_only_an_engine_that_uses_welter_gets_its_worker_and_scheduler(llama):
+def test_only_an_engine_that_uses_welter_gets_its_worker_and_none_gets_a_scheduler(llama):
     def classes_of(folder, **options):
         config = config_of(folder, **options)
         return [
@@ -44,7 +44,7 @@ def test_only_an_engine_that_uses_welter_gets_its_worker_and_scheduler(llama):
         ]
 
     assert classes_of(llama[1]) == classes_of(llama[0], quantization="welter") == [True, False]
-    assert classes_of(llama[0], additional_config={"welter": {"kv_cache": "palette"}}) == [True, True]
+    assert classes_of(llama[0], additional_config={"welter": {"kv_cache": "palette"}}) == [True, False]
     assert classes_of(llama[0]) == classes_of(llama[0], additional_config={"other": 1}) == [False, False]
 
 

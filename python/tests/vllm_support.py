@@ -1,6 +1,7 @@
 """Small vLLM engines, and what the tests of the plugin ask of them."""
 
 import contextlib
+import importlib.util
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,10 @@ class Probe:
         weights = self.get_draft_model().named_parameters()
         torch.save({name: each.unpack().cpu() for name, each in weights if isinstance(each, wt.PackedTensor)}, file)
 
+    def rehearse(self):
+        """A CPU's eager worker skips the dummy step in which vLLM makes the buffers of a pipeline."""
+        self.model_runner._dummy_run(4)
+
     def watch_norms(self):
         self._norms = []
         _core.add_rms_norm = lambda *args, run=_core.add_rms_norm: self._norms.append(run(*args))
@@ -66,10 +71,12 @@ def engine(folder, layout=None, welter=None, **options):
     from vllm.distributed import cleanup_dist_env_and_memory
 
     monitor.cudagraph_capturing_enabled = True  # Up to 0.33, the older runner leaves it off for the whole process.
-    ranks = options.get("tensor_parallel_size", 1)
+    ranks = options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1)
     if 0 < torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
     defaults = SMALL_ENGINE | {"enforce_eager": True, "skip_tokenizer_init": True, "max_logprobs": -1}
+    if torch.cuda.is_available() and importlib.util.find_spec("flashinfer") is None:
+        defaults["gdn_prefill_backend"] = "triton"  # vLLM's default would import it all the same.
     if asked := (welter or {}) | ({} if layout is None else {"layout": layout}):
         options["additional_config"] = {"welter": asked}
     llm = None

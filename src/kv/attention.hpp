@@ -4,23 +4,28 @@
 #include <cfloat>
 #include <cmath>
 
-#include "kv/jobs.hpp"
+#include "kv/operations.hpp"
 
 namespace welter::kv {
 
 inline constexpr float kLog2E = 1.44269504F;
 
-/// One channel of one query over some of its tokens. Scores are in units of log 2.
-struct PartialAttention {
+/// One query's softmax over some of its tokens. Scores are in units of log 2.
+struct Softmax {
   float peak = -FLT_MAX;  ///< The largest score. It is finite, so that two empty parts can be merged.
   float weight = 0;       ///< The sum of 2 ^ (score - peak).
-  float sum = 0;          ///< The same sum, with each term times its value.
 
-  WELTER_HOST_DEVICE void merge(const PartialAttention& other) {
+  /// What each part's weighted sums of values must be multiplied by before they are added.
+  struct Scales {
+    float mine;
+    float theirs;
+  };
+
+  WELTER_HOST_DEVICE Scales merge(const Softmax& other) {
     const float higher = fmaxf(peak, other.peak);
-    const float mine = exp2f(peak - higher);
-    const float theirs = exp2f(other.peak - higher);
-    *this = {higher, weight * mine + other.weight * theirs, sum * mine + other.sum * theirs};
+    const Scales scales{exp2f(peak - higher), exp2f(other.peak - higher)};
+    *this = {higher, weight * scales.mine + other.weight * scales.theirs};
+    return scales;
   }
 };
 
@@ -29,21 +34,26 @@ struct SequenceView {
   int first_query;  ///< Among the query tokens of all sequences.
   int queries;
   bool is_valid;
+  int first_page;  ///< The first page that any of the queries sees.
+  int end_page;
 
   [[nodiscard]] WELTER_HOST_DEVICE int position(int query) const { return length - queries + query; }
 };
 
 /// A `KvAttention` that has been checked, with its defaults filled in.
-struct AttentionJob : KvAttention {
+struct Attention : KvAttention {
   PagedCache cache;
+  float product_scale;  ///< A product times this is its score or, under a soft cap, the argument of tanh.
 
+  /// The query heads that share one key-value head.
   [[nodiscard]] WELTER_HOST_DEVICE int group() const { return query_heads / cache.heads; }
 
   [[nodiscard]] WELTER_HOST_DEVICE SequenceView sequence(int index) const {
     const int first = query_starts != nullptr ? query_starts[index] : index * query_tokens;
     const int count = query_starts != nullptr ? query_starts[index + 1] - first : query_tokens;
     const bool is_valid = lengths[index] >= 0 && lengths[index] <= table_pages * kPageTokens && count <= query_tokens;
-    return {is_valid ? lengths[index] : 0, first, count, is_valid};
+    const int length = is_valid ? lengths[index] : 0;
+    return {length, first, count, is_valid, first_seen(length - count) / kPageTokens, ceil_div(length, kPageTokens)};
   }
 
   [[nodiscard]] WELTER_HOST_DEVICE int first_seen(int position) const {
@@ -55,20 +65,22 @@ struct AttentionJob : KvAttention {
   }
 
   [[nodiscard]] WELTER_HOST_DEVICE const Bf16* query(int token, int head) const {
-    return queries + token * query_stride + head * cache.shape.head_size;
+    return queries + token * query_stride + head * cache.shape.key_channels;
   }
 
   [[nodiscard]] WELTER_HOST_DEVICE Bf16* output(int token, int head) const {
-    return out + (std::int64_t{token} * query_heads + head) * cache.shape.head_size;
+    return out + (std::int64_t{token} * query_heads + head) * cache.shape.value_channels;
   }
 
-  [[nodiscard]] WELTER_HOST_DEVICE float score(float product) const {
-    return soft_cap > 0 ? soft_cap * kLog2E * tanhf(product * (scale / soft_cap)) : product * (scale * kLog2E);
+  [[nodiscard]] WELTER_HOST_DEVICE float capped(float scaled_product) const {
+    return soft_cap * kLog2E * tanhf(scaled_product);
   }
 
-  [[nodiscard]] WELTER_HOST_DEVICE float result(PartialAttention whole, int head) const {
-    if (sinks != nullptr) whole.merge({sinks[head] * kLog2E, 1, 0});
-    return whole.weight == 0 ? 0 : whole.sum / whole.weight;
+  /// What a query's sums over all its tokens are multiplied by to give its output.
+  [[nodiscard]] WELTER_HOST_DEVICE float output_scale(float peak, float weight, int head) const {
+    Softmax whole{peak, weight};
+    const float kept = sinks != nullptr ? whole.merge({sinks[head] * kLog2E, 1}).mine : 1;
+    return whole.weight == 0 ? 0 : kept / whole.weight;
   }
 };
 

@@ -1,9 +1,6 @@
 // How one head's keys and values lie in a page of the KV cache. docs/layouts.md has the picture.
 #pragma once
 
-#include <algorithm>
-#include <array>
-
 #include "base/simt/palette.hpp"
 #include "welter/kv_cache.hpp"
 
@@ -13,74 +10,147 @@ using namespace simt;
 
 inline constexpr int kPageTokens = kKvPageTokens;
 
+// std::min and std::max take references, which a kernel cannot form to a constant.
+WELTER_HOST_DEVICE constexpr int lesser(int first, int second) { return first < second ? first : second; }
+WELTER_HOST_DEVICE constexpr int greater(int first, int second) { return first > second ? first : second; }
+
 /// An *octet* is eight neighbouring channels of one token, and a *slab* is 64 channels of all of a page's tokens.
 inline constexpr int kSlabChannels = 64;
 inline constexpr int kSlabOctets = kPageTokens * kSlabChannels / 8;
-
-/// An octet's index in each plane. The swizzle lets a warp read along tokens, or along channels, from distinct banks.
-WELTER_HOST_DEVICE constexpr int octet_index(int token, int octet) {
-  return octet / 8 * kSlabOctets + ((token * 8 + octet % 8) ^ (token & 6) << 1);
-}
-
-WELTER_HOST_DEVICE constexpr int token_of_octet(int index) { return (index ^ (index >> 2 & 12)) / 8 % kPageTokens; }
 
 /// A nibble of a sheet's plane of corrections that is not zero: its octet's index, its place there, and its value.
 using SheetPatch = std::uint16_t;
 
 WELTER_HOST_DEVICE SheetPatch make_patch(int index, int nibble, Word value) { return index << 7 | nibble << 4 | value; }
 
+/// A warp packs a token of a sheet at once, an octet to a lane.
+inline constexpr int kMostSheetChannels = 8 * kLanes;
+
+/// The sizes of a sheet. Its last slab may be narrower than the others.
+struct SheetShape {
+  int channels;
+
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int token_octets() const { return channels / 8; }
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int octets() const { return kPageTokens * token_octets(); }
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int slabs() const { return ceil_div(channels, kSlabChannels); }
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int correction_bytes() const { return 4 * octets(); }
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int plane_bytes() const { return 12 * octets(); }
+  /// A quarter of a bit for each value, which makes a head of 128 or 256 channels a whole number of 128-byte lines.
+  /// TMA reads those a tenth faster. Narrow sheets get a little more, to have room for ten patches.
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int trailer_bytes() const { return greater(channels / 2, 40); }
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int bytes() const { return plane_bytes() + trailer_bytes(); }
+
+  /// As many as the trailer has room for, up to one for each lane.
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int patches() const {
+    return lesser((trailer_bytes() - kPageTokens - 4) / 2, kLanes);
+  }
+
+  /// The octets that one token has in a slab.
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int slab_width(int slab) const {
+    return lesser(token_octets() - 8 * slab, 8);
+  }
+
+  /// An octet's index in each plane. In a whole slab, a swizzle lets a warp read along tokens, or along channels, from
+  /// distinct banks.
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int octet_index(int token, int slab, int octet) const {
+    const int width = slab_width(slab);
+    return slab * kSlabOctets + (width == 8 ? (token * 8 + octet) ^ (token & 6) << 1 : token * width + octet);
+  }
+
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int token_of(int index) const {
+    const int width = slab_width(lesser(index / kSlabOctets, slabs() - 1));
+    return width == 8 ? (index ^ (index >> 2 & 12)) / 8 % kPageTokens : index % kSlabOctets / width;
+  }
+};
+
 /// A sheet's parts. `Byte` is const for readers.
 template <class Byte>
 struct Sheet {
-  Byte* low;      ///< Eight bytes an octet.
-  Byte* codes;    ///< A word an octet, as in `palette`.
-  Byte* bases;    ///< A byte a token: the lowest of the eight classes in its palette.
-  Byte* link;     ///< 0 if the patches are all; n > 0 for entry n - 1 of the pool; -n if tokens from n - 1 on are lost.
+  SheetShape shape;
+  Byte* low;    ///< The low bytes: eight for each octet.
+  Byte* codes;  ///< The signs and ranks: a word for each octet.
+  Byte* bases;  ///< A byte for each token: the lowest of the eight classes in its palette. The trailer starts here.
+  /// Where the corrections are. It is 0 when they all fit in `patches`, and n > 0 when entry n - 1 of the pool holds
+  /// them. It is -n when the pool had no room, so that the tokens from n - 1 on are lost.
+  Byte* link;
   Byte* patches;  ///< In the order of their tokens, and then zeros.
 };
 
-/// Sizes for one head: its sheet of keys and its sheet of values.
-struct PageShape {
-  int head_size;
+/// The sizes of one head. A head that is too wide for one sheet is cut into equal *slices* of channels. Each slice has
+/// a sheet of keys and, unless the head is latent, a sheet of values.
+struct HeadShape {
+  int key_channels;
+  int value_channels;
 
-  [[nodiscard]] WELTER_HOST_DEVICE constexpr int token_octets() const { return head_size / 8; }
-  [[nodiscard]] WELTER_HOST_DEVICE constexpr int octets() const { return kPageTokens * token_octets(); }
-  [[nodiscard]] WELTER_HOST_DEVICE constexpr int patches() const { return head_size > 128 ? 30 : 10; }
-  [[nodiscard]] WELTER_HOST_DEVICE constexpr int correction_bytes() const { return 4 * octets(); }
-  [[nodiscard]] WELTER_HOST_DEVICE constexpr int trailer_bytes() const { return kPageTokens + 4 + 2 * patches(); }
-  [[nodiscard]] WELTER_HOST_DEVICE constexpr int head_bytes() const { return 2 * (12 * octets() + trailer_bytes()); }
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr bool is_latent() const { return key_channels == kKvLatentSize; }
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int slices() const { return ceil_div(key_channels, kMostSheetChannels); }
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int slice_sheets() const { return is_latent() ? 1 : 2; }
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int sheets() const { return slices() * slice_sheets(); }
 
-  /// `kind` is 0 for keys and 1 for values.
+  /// `kind` is 0 for keys and 1 for values. A latent head's sheet of keys serves as both.
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr SheetShape sheet_shape(int kind) const {
+    const int channels = kind == 0 || is_latent() ? key_channels : value_channels;
+    return {slices() == 1 ? channels : channels / slices()};
+  }
+
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int slice_bytes() const {
+    return sheet_shape(0).bytes() + (is_latent() ? 0 : sheet_shape(1).bytes());
+  }
+
+  /// The planes of corrections of a slice's sheets together.
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int correction_bytes() const {
+    return sheet_shape(0).correction_bytes() + (is_latent() ? 0 : sheet_shape(1).correction_bytes());
+  }
+
   template <class Byte>
-  [[nodiscard]] WELTER_HOST_DEVICE Sheet<Byte> sheet(Byte* head, int kind) const {
-    Byte* planes = head + kind * 12 * octets();
-    Byte* trailer = head + 24 * octets() + kind * trailer_bytes();
-    return {planes, planes + 8 * octets(), trailer, trailer + kPageTokens, trailer + kPageTokens + 4};
+  [[nodiscard]] WELTER_HOST_DEVICE Sheet<Byte> sheet(Byte* slice, int kind) const {
+    const SheetShape keys = sheet_shape(0);
+    const SheetShape shape = sheet_shape(kind);
+    const bool is_second = kind == 1 && !is_latent();
+    Byte* planes = slice + (is_second ? keys.plane_bytes() : 0);
+    const int all_plane_bytes = keys.plane_bytes() + (is_latent() ? 0 : sheet_shape(1).plane_bytes());
+    Byte* trailer = slice + all_plane_bytes + (is_second ? keys.trailer_bytes() : 0);
+    return {shape, planes, planes + 8 * shape.octets(), trailer, trailer + kPageTokens, trailer + kPageTokens + 4};
   }
 };
 
 /// Eight BF16 values.
 using Octet = Words<4>;
 
-/// A value's rank is its class less the base, modulo 8. So a class outside the palette decodes with its low three bits
-/// right, and a correction of four bits, which is zero for all other values, mends the rest.
+/// The high bytes of four values make a word, from which their token's base is subtracted in each byte. For a value
+/// within the palette, that leaves its sign, four zeros, and its rank in three bits. Signs and ranks go to `code`, and
+/// the four bits between them to `corrections`. The second four values are rotated by four bits, to fill the gaps.
 struct PackedOctet {
   Words<2> low;
   Word code;
-  Word corrections;  ///< The first quad's in the low nibble of each byte, and the second's in the high.
+  Word corrections;
 };
 
-WELTER_HOST_DEVICE RowPalette palette_from(Word base) {
-  return {{base * 0x01010101 + 0x03020100, base * 0x01010101 + 0x07060504}};
+inline constexpr Word kSignsAndRanks = 0x87878787;
+
+/// Takes the bits of signs and ranks from `first`, and all others from `second`.
+WELTER_HOST_DEVICE Word blend(Word first, Word second) {
+#ifdef __CUDA_ARCH__
+  // The compiler would share the masking between two blends, which takes more instructions.
+  Word blended;
+  asm("lop3.b32 %0, %1, %2, %3, 0xd8;" : "=r"(blended) : "r"(second), "r"(first), "n"(kSignsAndRanks));
+  return blended;
+#else
+  return (first & kSignsAndRanks) | (second & ~kSignsAndRanks);
+#endif
 }
 
-WELTER_HOST_DEVICE Octet unpack_octet(const PackedOctet& packed, const RowPalette& palette) {
-  constexpr Word kCorrected = 0x78787878;
-  const Word ranks = packed.code & 0x77777777;
-  const Word first =
-      (pick_bytes(palette[0], palette[1], ranks) | (packed.code & kSignBits)) ^ (packed.corrections << 3 & kCorrected);
-  const Word second = (pick_bytes(palette[0], palette[1], ranks >> 16) | (packed.code << 4 & kSignBits)) ^
-                      (packed.corrections >> 1 & kCorrected);
+WELTER_HOST_DEVICE Word rotate_right(Word word, Word bits) { return funnel_shift(word, word, bits); }
+
+/// A token's base in each byte of a word.
+WELTER_HOST_DEVICE Word spread(Word base) { return base * 0x01010101; }
+
+/// The eight corrections of an octet start at this bit of their word, and the last one wraps around.
+inline constexpr int kFirstCorrectionBit = 3;
+
+WELTER_HOST_DEVICE Octet unpack_octet(const PackedOctet& packed, Word bases) {
+  const Word first = blend(packed.code, packed.corrections) + bases;
+  const Word second = rotate_right(blend(packed.corrections, packed.code), 28) + bases;
   return {{pick_bytes(packed.low[0], first, 0x5140), pick_bytes(packed.low[0], first, 0x7362),
            pick_bytes(packed.low[1], second, 0x5140), pick_bytes(packed.low[1], second, 0x7362)}};
 }
@@ -95,27 +165,17 @@ WELTER_HOST_DEVICE int base_for(const Octet& octet) {
   WELTER_UNROLL
   for (int value = 0; value < 8; ++value) {
     const int found = static_cast<int>(high_byte(octet, value) % kClasses);
-    top = found > top ? found : top;
+    top = greater(found, top);
   }
   return top - (kRanks - 1);
 }
 
-WELTER_HOST_DEVICE PackedOctet pack_octet(const Octet& octet, Word base) {
-  const Word bases = base * 0x01010101;
-  Words<2> pairs{};  // Of ranks, in the even bytes.
-  Word signs = 0;
-  Word corrections = 0;
-  WELTER_UNROLL
-  for (int quad = 0; quad < 2; ++quad) {
-    const Word high = pick_bytes(octet[2 * quad], octet[2 * quad + 1], 0x7531);
-    const Word ranks = ((high | kSignBits) - bases) & 0x07070707;  // With its top bit set, no byte borrows.
-    pairs[quad] = ranks | ranks >> 4;
-    signs |= (high & kSignBits) >> 4 * quad;
-    corrections |= ((high ^ (bases + ranks)) >> 3 & 0x0f0f0f0f) << 4 * quad;
-  }
+WELTER_HOST_DEVICE PackedOctet pack_octet(const Octet& octet, Word bases) {
+  const Word first = pick_bytes(octet[0], octet[1], 0x7531) - bases;
+  const Word second = rotate_right(pick_bytes(octet[2], octet[3], 0x7531) - bases, 4);
   return {{{pick_bytes(octet[0], octet[1], 0x6420), pick_bytes(octet[2], octet[3], 0x6420)}},
-          pick_bytes(pairs[0], pairs[1], 0x6420) | signs,
-          corrections};
+          blend(first, second),
+          blend(second, first)};
 }
 
 template <class Byte>

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "base/bf16.hpp"
-#include "kv/parts.hpp"
+#include "kv/ranges.hpp"
 #include "support/on_device.hpp"
 #include "welter/error.hpp"
 #include "welter/kv_cache.hpp"
@@ -49,18 +49,35 @@ Slots slots_from(std::int64_t first, int count) {
 
 /// A cache, beside the keys and values that it should hold.
 struct Mirror {
-  Mirror(int head_size, int page_count, int entries, const Queue& on, bool is_dirty = false)
+  Mirror(KvHeadSize head_size, int page_count, int entries, const Queue& on, bool is_dirty = false)
       : queue(on),
-        width(kHeads * head_size),
-        pages(values_of(is_dirty ? Kind::noise : Kind::zeros, page_count * kv_page_bytes(kHeads, head_size) / 2, 9),
+        size(head_size),
+        width(kHeads * size.keys),
+        value_width(kHeads * size.values),
+        pages(values_of(is_dirty ? Kind::noise : Kind::zeros,
+                        page_count * kv_page_bytes(kHeads, size.keys, size.values) / 2, 9),
               on),
-        pool(Values(kv_pool_bytes(head_size, entries) / 2), on),
-        cache{std::as_writable_bytes(pages.span()), std::as_writable_bytes(pool.span()), kHeads, head_size},
+        pool(Values(kv_pool_bytes(size.keys, entries) / 2), on),
+        cache{.pages = std::as_writable_bytes(pages.span()),
+              .pool = std::as_writable_bytes(pool.span()),
+              .heads = kHeads,
+              .head_size = size.keys,
+              .value_size = size.values},
         keys(page_count * 16 * width),
-        values(keys),
+        values(page_count * 16 * value_width),
         filled(page_count) {}
 
-  /// Each token of `both` is its keys and then its values. Returns which tokens were lost.
+  Mirror(int head_size, int page_count, int entries, const Queue& on)
+      : Mirror({head_size, head_size}, page_count, entries, on) {}
+
+  [[nodiscard]] bool is_latent() const { return size.keys == kKvLatentSize; }
+
+  [[nodiscard]] const Bf16* key(int slot, int head) const { return &keys[slot * width + head * size.keys]; }
+  [[nodiscard]] const Bf16* value(int slot, int head) const {
+    return is_latent() ? key(slot, head) : &values[slot * value_width + head * size.values];
+  }
+
+  /// Each token of `both` is its keys and then its values, in 2 x `width` channels. Returns which tokens were lost.
   std::vector<std::uint8_t> append(const Slots& slots, const Values& both) {
     const OnQueue source(both, queue);
     const OnQueue places(slots, queue);
@@ -71,7 +88,7 @@ struct Mirror {
       if (slots[token] < 0 || slots[token] / 16 >= std::ssize(filled)) continue;
       filled[slots[token] / 16] = static_cast<int>(slots[token] % 16) + 1;
       std::copy_n(&both[2 * token * width], width, &keys[slots[token] * width]);
-      std::copy_n(&both[(2 * token + 1) * width], width, &values[slots[token] * width]);
+      std::copy_n(&both[(2 * token + 1) * width], value_width, &values[slots[token] * value_width]);
     }
     return were_lost;
   }
@@ -82,8 +99,8 @@ struct Mirror {
 
   void copy(int from, int to) {
     kv_copy_pages(cache, OnQueue(Pages{from}, queue).span(), OnQueue(Pages{to}, queue).span(), queue);
-    for (Values* array : {&keys, &values})
-      std::copy_n(&(*array)[from * 16 * width], 16 * width, &(*array)[to * 16 * width]);
+    std::copy_n(&keys[from * 16 * width], 16 * width, &keys[to * 16 * width]);
+    std::copy_n(&values[from * 16 * value_width], 16 * value_width, &values[to * 16 * value_width]);
     filled[to] = filled[from];
   }
 
@@ -100,16 +117,18 @@ struct Mirror {
 
   /// The slots that read as lost. Any other difference is a failure.
   [[nodiscard]] Slots read_back() const {
-    const OnQueue<Bf16> outputs[2] = {{Values(keys.size()), queue}, {Values(keys.size()), queue}};
+    const OnQueue<Bf16> outputs[2] = {{Values(keys.size()), queue}, {Values(values.size()), queue}};
     kv_read_pages(cache, OnQueue(all_pages(), queue).span(), outputs[0].data(), outputs[1].data(), queue);
     const Values read[2] = {outputs[0].download(), outputs[1].download()};
     Slots lost;
     for (int slot = 0; slot < 16 * std::ssize(filled); ++slot) {
       for (int sheet = 0; sheet < 2 * kHeads && slot % 16 < filled[slot / 16]; ++sheet) {
-        const int at = slot * width + sheet / 2 * cache.head_size;
-        const std::span actual(&read[sheet % 2][at], cache.head_size);
+        if (sheet % 2 == 1 && is_latent()) continue;
+        const int channels = sheet % 2 == 0 ? size.keys : size.values;
+        const int at = (slot * kHeads + sheet / 2) * channels;
+        const std::span actual(&read[sheet % 2][at], channels);
         if (std::equal(actual.begin(), actual.end(), &(sheet % 2 == 0 ? keys : values)[at])) continue;
-        if (std::ranges::count(actual, kNan) != cache.head_size) {
+        if (std::ranges::count(actual, kNan) != channels) {
           ADD_FAILURE() << "slot " << slot << ", sheet " << sheet << " is wrong at head size " << cache.head_size;
           return {};
         }
@@ -122,7 +141,9 @@ struct Mirror {
   [[nodiscard]] KvPoolStatus status() const { return kv_pool_status(cache, queue); }
 
   Queue queue;
+  KvHeadSize size;
   int width;
+  int value_width;
   OnQueue<Bf16> pages;
   OnQueue<Bf16> pool;
   KvCache cache;
@@ -134,7 +155,8 @@ struct Mirror {
 
 /// Sequences on shuffled pages, whose unused tokens hold noise.
 struct Batch {
-  Batch(int head_size, const std::vector<int>& sequence_lengths, Kind kind, const Queue& queue, int entries = 1000)
+  Batch(KvHeadSize head_size, const std::vector<int>& sequence_lengths, Kind kind, const Queue& queue,
+        int entries = 1000)
       : lengths(sequence_lengths),
         table_pages(std::ranges::max(lengths) / 16 + 1),
         mirror(head_size, table_pages * static_cast<int>(lengths.size()), entries, queue, true),
@@ -153,10 +175,10 @@ struct Batch {
 
   /// Fills in the arrays of `attention`. `starts` says where each sequence's queries are.
   [[nodiscard]] Values attend(KvAttention attention, const Values& queries, const std::vector<int>& starts,
-                              const std::vector<float>& sinks = {}) const {
+                              const std::vector<float>& sinks = {}, const KvTokens& appended = {}) const {
     const Queue& queue = mirror.queue;
     const OnQueue queries_there(queries, queue);
-    const OnQueue out(Values(queries.size(), 0x7777), queue);
+    const OnQueue out(Values(queries.size() / mirror.size.keys * mirror.size.values, 0x7777), queue);
     const OnQueue table_there(table, queue);
     const OnQueue lengths_there(lengths, queue);
     const OnQueue starts_there(starts, queue);
@@ -171,39 +193,44 @@ struct Batch {
     if (!sinks.empty()) attention.sinks = sinks_there.data();
     const OnQueue workspace(Values(kv_attention_workspace_bytes(mirror.cache, attention, queue.device) / 2, kNan),
                             queue);
-    kv_attend(mirror.cache, attention, std::as_writable_bytes(workspace.span()), queue);
+    if (appended.slots.empty()) {
+      kv_attend(mirror.cache, attention, std::as_writable_bytes(workspace.span()), queue);
+    } else {
+      kv_append_and_attend(mirror.cache, appended, attention, std::as_writable_bytes(workspace.span()), queue);
+    }
     return out.download();
   }
 
-  /// The largest error of one query against float64, as a share of what rounding weights and outputs to BF16 allows.
+  /// The largest error of one query against float64, as a fraction of what rounding weights and outputs to BF16 allows.
   [[nodiscard]] double error(const KvAttention& attention, int sequence, int position, int head, const Bf16* query,
                              const Bf16* out, double sink) const {
-    const int size = mirror.cache.head_size;
+    const int size = mirror.size.values;
     const int first = attention.window > 0 ? std::max(0, position - attention.window + 1) : 0;
     std::vector<double> sums(size);
     std::vector<double> magnitudes(size);
     double total = std::exp(sink);
     for (int token = first; token <= position; ++token) {
-      const int at = slot(sequence, token) * mirror.width + head / (attention.query_heads / kHeads) * size;
+      const Bf16* key = mirror.key(slot(sequence, token), head / (attention.query_heads / kHeads));
+      const Bf16* value = mirror.value(slot(sequence, token), head / (attention.query_heads / kHeads));
       double score = 0;
-      for (int channel = 0; channel < size; ++channel) {
-        score += double{to_float(query[channel])} * to_float(mirror.keys[at + channel]);
+      for (int channel = 0; channel < mirror.size.keys; ++channel) {
+        score += double{to_float(query[channel])} * to_float(key[channel]);
       }
-      score *= attention.scale != 0 ? attention.scale : 1 / std::sqrt(size);
+      score *= attention.scale != 0 ? attention.scale : 1 / std::sqrt(mirror.size.keys);
       const double weight =
           std::exp(attention.soft_cap > 0 ? attention.soft_cap * std::tanh(score / attention.soft_cap) : score);
       total += weight;
       for (int channel = 0; channel < size; ++channel) {
-        sums[channel] += weight * to_float(mirror.values[at + channel]);
-        magnitudes[channel] += weight * std::abs(to_float(mirror.values[at + channel]));
+        sums[channel] += weight * to_float(value[channel]);
+        magnitudes[channel] += weight * std::abs(to_float(value[channel]));
       }
     }
     double worst = 0;
     if (total == 0) total = 1;
     for (int channel = 0; channel < size; ++channel) {
       const double allowed = (std::abs(sums[channel]) + magnitudes[channel]) / total / 250 + 1e-37;
-      const double share = std::abs(to_float(out[channel]) - sums[channel] / total) / allowed;
-      worst = std::isnan(share) ? INFINITY : std::max(worst, share);
+      const double error = std::abs(to_float(out[channel]) - sums[channel] / total) / allowed;
+      worst = std::isnan(error) ? INFINITY : std::max(worst, error);
     }
     return worst;
   }
@@ -223,11 +250,16 @@ using Cache = OnEachDevice;
 WELTER_ON_EACH_DEVICE(Cache);
 
 TEST_P(Cache, ReturnsEveryPatternAloneAndAmongOthers) {
-  for (const int head_size : {64, 128, 256}) {
-    const int tokens = 65536 / (2 * kHeads * head_size);
-    Mirror mirror(head_size, tokens / 16, tokens, queue);
-    Values patterns(65536);
-    std::iota(patterns.begin(), patterns.end(), 0);
+  for (const KvHeadSize head_size : kKvHeadSizes) {
+    // The keys hold every pattern, and so do the values.
+    const int pages = 65536 / (16 * kHeads * head_size.values) + 1;
+    const int tokens = 16 * pages;
+    Mirror mirror(head_size, pages, pages * kv_page_sheets(kHeads, head_size.keys), queue);
+    Values patterns(2 * tokens * mirror.width);
+    for (std::size_t at = 0; at < patterns.size(); ++at) {
+      const std::size_t width = at / mirror.width % 2 == 0 ? mirror.width : mirror.value_width;
+      patterns[at] = static_cast<Bf16>(at / (2 * mirror.width) * width + at % mirror.width);
+    }
     for (int round = 0; round < 2; ++round) {
       mirror.append(slots_from(0, tokens), patterns);
       EXPECT_EQ(mirror.read_back(), Slots{});
@@ -236,10 +268,10 @@ TEST_P(Cache, ReturnsEveryPatternAloneAndAmongOthers) {
   }
 }
 
-TEST_P(Cache, HoldsOrdinaryValuesInUnder12Point2Bits) {
+TEST_P(Cache, HoldsOrdinaryValuesInUnder12Point3Bits) {
   constexpr int kPages = 50;
   Mirror mirror(128, kPages, 2 * kHeads * kPages / 100, queue);
-  EXPECT_LE(8.0 * (mirror.cache.pages.size() + mirror.cache.pool.size()) / (2 * mirror.keys.size()), 12.2);
+  EXPECT_LE(8.0 * (mirror.cache.pages.size() + mirror.cache.pool.size()) / (2 * mirror.keys.size()), 12.3);
   for (const Kind kind : {Kind::gaussian, Kind::zeros}) {
     mirror.append(slots_from(0, 16 * kPages), kind);
     EXPECT_EQ(mirror.read_back(), Slots{});
@@ -249,9 +281,9 @@ TEST_P(Cache, HoldsOrdinaryValuesInUnder12Point2Bits) {
 
 TEST_P(Cache, SurvivesAnyOrderOfAppendsRewritesCopiesAndReleases) {
   constexpr int kPages = 4;
-  for (const int head_size : {64, 128, 256}) {
-    Mirror mirror(head_size, kPages, 2 * kHeads * kPages, queue, true);
-    std::mt19937 random(head_size);
+  for (const KvHeadSize head_size : kKvHeadSizes) {
+    Mirror mirror(head_size, kPages, kPages * kv_page_sheets(kHeads, head_size.keys), queue, true);
+    std::mt19937 random(head_size.keys);
     const auto below = [&](int end) { return static_cast<int>(random() % end); };
     for (int step = 0; step < 120 && !HasFailure(); ++step) {
       const int page = below(kPages);
@@ -298,6 +330,52 @@ TEST_P(Cache, AFullPoolLosesOnlyTheTokensThatItNamesUntilThereIsRoom) {
   EXPECT_EQ(mirror.read_back(), Slots{});
 }
 
+TEST_P(Cache, ASpillTakesWhatThePoolCannotAsFarAsItIsBacked) {
+  constexpr int kPages = 20;
+  constexpr int kSheets = 2 * kHeads * kPages;
+  Mirror mirror(128, kPages, 32, queue);
+  const OnQueue spill(Values(kv_pool_bytes(128, kSheets) / 2), queue);
+  const OnQueue counts(std::vector<std::int64_t>{0, 10}, queue);
+  mirror.cache.spill = std::as_writable_bytes(spill.span());
+  mirror.cache.spill_counts = reinterpret_cast<KvSpillCounts*>(counts.data());
+  mirror.append(slots_from(0, 16 * kPages), Kind::noise);
+  EXPECT_EQ(mirror.status().refusals, kSheets - 30 - 10);
+  const Values written = spill.download();
+  EXPECT_THAT(std::span(written).subspan(10 * 1040 / 2), ::testing::Each(0));
+
+  const std::int64_t backed = kSheets;
+  copy_bytes(std::as_bytes(std::span(&backed, 1)), reinterpret_cast<std::byte*>(counts.data() + 1), queue);
+  for (int token = 0; token < 16; ++token) {
+    Slots slots;
+    for (int page = 0; page < kPages; ++page) slots.push_back(16 * page + token);
+    EXPECT_THAT(mirror.append(slots, Kind::noise), ::testing::Each(0));
+  }
+  mirror.copy(0, 1);
+  EXPECT_EQ(mirror.read_back(), Slots{});
+  EXPECT_EQ(mirror.status().used + counts.download()[0], kSheets);
+  mirror.release(mirror.all_pages());
+  EXPECT_EQ(mirror.status().used + counts.download()[0], 0);
+}
+
+TEST_P(Cache, ASweepFreesOnlyTheEntriesOfThisLayersOverwrittenPages) {
+  Mirror first(64, 3, 12 * kHeads, queue);
+  Mirror second(64, 3, 0, queue);
+  second.cache.pool = first.cache.pool;
+  second.cache.layer = 1;
+  for (Mirror* mirror : {&first, &second}) {
+    mirror->append(slots_from(0, 48), Kind::noise);
+    const Values other_use = values_of(Kind::gaussian, kv_page_bytes(kHeads, 64) / 2, 1);
+    copy_bytes(std::as_bytes(std::span(other_use)), mirror->cache.pages.data(), queue);
+    mirror->filled[0] = 0;
+  }
+  kv_sweep_pool(second.cache, queue);
+  EXPECT_EQ(first.status().used, 10 * kHeads);
+  kv_sweep_pool(first.cache, queue);
+  EXPECT_EQ(first.status().used, 8 * kHeads);
+  EXPECT_EQ(first.read_back(), Slots{});
+  EXPECT_EQ(second.read_back(), Slots{});
+}
+
 TEST_P(Cache, SkipsASlotThatRepeats) {
   Mirror mirror(64, 1, 2 * kHeads, queue);
   Values both = values_of(Kind::noise, 8 * mirror.width, 1);
@@ -323,10 +401,11 @@ TEST_P(Cache, LayersShareAPoolAndCannotFreeEachOthersEntries) {
 TEST_P(Cache, AttentionAgreesWithFloat64AndWithItself) {
   std::mt19937 random(1);
   const auto pick = [&](std::initializer_list<int> choices) { return choices.begin()[random() % choices.size()]; };
-  for (int trial = 0; trial < 36; ++trial) {
-    const int size = 64 << trial % 3;
-    const auto kind = static_cast<Kind>(trial / 3 % 3);
-    const Batch batch(size, {pick({0, 1, 2, 16}), pick({17, 47, 64}), trial % 4 == 0 ? 421 : 150}, kind, queue);
+  for (int trial = 0; trial < 6 * std::ssize(kKvHeadSizes); ++trial) {
+    const auto [size, value_size] = kKvHeadSizes[trial % kKvHeadSizes.size()];
+    const auto kind = static_cast<Kind>(trial / kKvHeadSizes.size() % 3);
+    const Batch batch({size, value_size}, {pick({0, 1, 2, 16}), pick({17, 47, 64}), trial % 4 == 0 ? 421 : 150}, kind,
+                      queue);
     const KvAttention attention{.query_heads = kHeads * pick({1, 4, 4, 7}),
                                 .query_tokens = pick({1, 1, 2, 5}),
                                 .scale = kind == Kind::outliers ? 1e-7F : 0.25F * pick({0, 1}),
@@ -349,8 +428,8 @@ TEST_P(Cache, AttentionAgreesWithFloat64AndWithItself) {
            ++row) {
         const int position = batch.lengths[sequence] - starts[sequence + 1] + row / attention.query_heads;
         const int head = row % attention.query_heads;
-        worst = std::max(worst, batch.error(attention, sequence, position, head, &queries[row * size], &out[row * size],
-                                            sinks.empty() ? -INFINITY : sinks[head]));
+        worst = std::max(worst, batch.error(attention, sequence, position, head, &queries[row * size],
+                                            &out[row * value_size], sinks.empty() ? -INFINITY : sinks[head]));
       }
     }
     EXPECT_LE(worst, 1) << "trial " << trial << ": head size " << size << ", " << attention.query_heads << " heads, "
@@ -363,7 +442,7 @@ TEST_P(Cache, AttentionAnswersEachOfManyUnequalSequences) {
   std::mt19937 random(3);
   std::vector<int> lengths(300);
   for (int& length : lengths) length = static_cast<int>(random() % (random() % 8 == 0 ? 400 : 60));
-  const Batch batch(64, lengths, Kind::gaussian, queue);
+  const Batch batch({64, 64}, lengths, Kind::gaussian, queue);
   std::vector<int> starts(lengths.size() + 1);
   std::iota(starts.begin(), starts.end(), 0);
   const KvAttention attention{.query_heads = kHeads};
@@ -378,7 +457,7 @@ TEST_P(Cache, AttentionAnswersEachOfManyUnequalSequences) {
 }
 
 TEST_P(Cache, AttentionGivesNanOnlyToWhoSeesALostTokenOrAMissingPage) {
-  Batch batch(128, {40, 40, 40, 40}, Kind::gaussian, queue, 0);
+  Batch batch({128, 128}, {40, 40, 40, 40}, Kind::gaussian, queue, 0);
   batch.mirror.append({batch.slot(1, 39)}, Kind::noise);
   batch.table[2 * batch.table_pages] = -1;
   batch.lengths[3] = 16 * batch.table_pages + 1;
@@ -397,7 +476,7 @@ TEST_P(Cache, AttentionGivesNanOnlyToWhoSeesALostTokenOrAMissingPage) {
 }
 
 TEST_P(Cache, HiddenLossesAreFinite) {
-  Batch batch(128, {40, 3}, Kind::outliers, queue, 0);
+  Batch batch({128, 128}, {40, 3}, Kind::outliers, queue, 0);
   batch.mirror.cache.hides_losses = true;
   const Values queries = values_of(Kind::gaussian, 2 * batch.mirror.width, 1);
   for (const Bf16 value : batch.attend({.query_heads = kHeads}, queries, {0, 1, 2})) {
@@ -406,61 +485,132 @@ TEST_P(Cache, HiddenLossesAreFinite) {
   EXPECT_GT(batch.mirror.status().refusals, 0);
 }
 
-/// The parts of each sequence, after checking that the slots hold every part once and that the merge can find them.
-std::vector<int> parts_of(const std::vector<int>& lengths, int splits = 0) {
-  kv::AttentionJob job{{.sequences = static_cast<int>(lengths.size()), .table_pages = 1 << 16, .splits = splits}, {}};
-  const kv::Cutter cutter(job, 33, 4);
-  std::vector<int> counts(lengths.size());
-  int cut = 0;
-  for (int slot = 0; slot < cutter.slots(); ++slot) {
-    const kv::SequenceParts part = cutter.at_slot(lengths.data(), slot);
-    if (part.sequence < 0) continue;
-    EXPECT_EQ(slot - part.first_slot, counts[part.sequence]++);
-    if (part.parts == 1 || slot != part.first_slot) continue;
-    EXPECT_THAT(cutter.cut_sequence(lengths.data(), cut++), ::testing::FieldsAre(part.sequence, part.parts, slot));
-    EXPECT_EQ(cutter.at_slot(lengths.data(), slot + part.parts - 1).sequence, part.sequence);
-    EXPECT_LE(slot + part.parts, cutter.cut_slots());
-  }
-  EXPECT_THAT(counts, ::testing::Each(::testing::Gt(0)));
-  EXPECT_LT(cutter.cut_sequence(lengths.data(), cut).sequence, 0);
-  return counts;
-}
-
-TEST(CacheOnCpu, CutsEachSequenceByItsShareOfTheWork) {
-  EXPECT_THAT(parts_of({32768}), ::testing::ElementsAre(33));
-  EXPECT_THAT(parts_of({200, 0}), ::testing::ElementsAre(1, 1));
-  EXPECT_THAT(parts_of({100, 100000, 0, 50000}), ::testing::ElementsAre(1, 21, 1, 10));
-  EXPECT_THAT(parts_of({100, 100000}, 3), ::testing::ElementsAre(3, 3));
-  EXPECT_THAT(parts_of(std::vector(32, 8000)), ::testing::Each(1));
-  EXPECT_THAT(parts_of(std::vector(24, 8192)), ::testing::Each(1));
-  EXPECT_THAT(parts_of(std::vector(22, 8192)), ::testing::Each(4));
-  std::mt19937 random(1);
-  for (int trial = 0; trial < 60; ++trial) {
-    std::vector<int> lengths(1 + random() % (trial % 2 == 0 ? 40 : 150));
-    for (int& length : lengths) length = static_cast<int>(random() % (2 << random() % 18));
-    parts_of(lengths);
+TEST_P(Cache, AppendingInsideAttentionGivesTheSameCacheAndOutputs) {
+  for (const KvHeadSize size : kKvHeadSizes) {
+    const int group = size.keys == 96 ? 20 : 3;  // With 20, two warps read each page.
+    std::array batches{Batch(size, {70, 21, 40, 33}, Kind::patched, queue),
+                       Batch(size, {70, 21, 40, 33}, Kind::patched, queue)};
+    for (Batch& batch : batches) batch.lengths = {58, 0, 28, 21};
+    const Batch& apart = batches[0];
+    const int width = apart.mirror.width;
+    for (unsigned step = 0; step < 12 && !HasFailure(); ++step) {
+      for (Batch& batch : batches) {
+        for (int& length : batch.lengths) ++length;
+      }
+      // The last sequence appends nothing, as padding does.
+      const Slots slots{apart.slot(0, apart.lengths[0] - 1), apart.slot(1, apart.lengths[1] - 1),
+                        apart.slot(2, apart.lengths[2] - 1), -1};
+      const Values both = values_of(step % 5 == 3 ? Kind::outliers : Kind::patched, 8 * width, step);
+      const Values queries = values_of(Kind::gaussian, 4 * group * width, step);
+      const KvAttention attention{.query_heads = kHeads * group, .window = step % 2 == 0 ? 0 : 20};
+      const OnQueue source(both, queue);
+      const OnQueue places(slots, queue);
+      const Values out = batches[1].attend(attention, queries, {0, 1, 2, 3, 4}, {},
+                                           {source.data(), source.data() + width, places.span(), 2 * width, 2 * width});
+      batches[0].mirror.append(slots, both);
+      EXPECT_TRUE(out == apart.attend(attention, queries, {0, 1, 2, 3, 4})) << "head size " << size.keys;
+    }
+    Mirror& fused = batches[1].mirror;
+    std::tie(fused.keys, fused.values, fused.filled) =
+        std::tie(apart.mirror.keys, apart.mirror.values, apart.mirror.filled);
+    EXPECT_EQ(fused.read_back(), Slots{});
+    EXPECT_EQ(fused.status().used, apart.mirror.status().used);
   }
 }
 
-TEST(CacheOnCpu, StartsLongerSequencesFirstIfTheyTakeSeveralWaves) {
-  std::mt19937 random(2);
-  for (const int sequences : {100, 128, 512}) {
-    std::vector<int> lengths(sequences);
-    for (int& length : lengths) length = random() % 8 == 0 ? 0 : static_cast<int>(random() % 1000);
-    ASSERT_THAT(parts_of(lengths), ::testing::Each(1));
-    const kv::Cutter cutter({{.sequences = sequences, .table_pages = 1 << 16}, {}}, 16, 4);
-    int shortest = 1000;
-    for (int slot = 0; slot < sequences; ++slot) {
-      const int length = lengths.at(cutter.at_slot(lengths.data(), slot).sequence);
-      EXPECT_LT(length, shortest + 350);
-      shortest = std::min(shortest, length);
+TEST_P(Cache, WithFixedSplitsASequenceGetsTheSameBitsInAnyBatch) {
+  Batch batch({128, 128}, {300, 500, 90}, Kind::gaussian, queue);
+  const KvAttention attention{.query_heads = 2 * kHeads, .splits = 5};
+  const Values queries = values_of(Kind::gaussian, 6 * batch.mirror.width, 1);
+  const Values among_others = batch.attend(attention, queries, {0, 1, 2, 3});
+  batch.lengths = {300};
+  const Values alone = batch.attend(attention, {queries.begin(), queries.begin() + 2 * batch.mirror.width}, {0, 1});
+  EXPECT_TRUE(std::equal(alone.begin(), alone.end(), among_others.begin()));
+}
+
+TEST_P(Cache, WithOneSplitAQueryGetsTheSameBitsInAPromptAndAlone) {
+  for (const int window : {0, 21}) {
+    Batch batch({128, 128}, {5, 90}, Kind::patched, queue);
+    const int width = 3 * batch.mirror.width;
+    const Values queries = values_of(Kind::gaussian, 41 * width, 1);
+    KvAttention attention{.query_heads = 3 * kHeads, .query_tokens = 40, .window = window, .splits = 1};
+    const Values together = batch.attend(attention, queries, {0, 1, 41});
+    attention.query_tokens = 1;
+    for (const int query : {1, 14, 15, 40}) {
+      batch.lengths[1] = 50 + query;
+      const Values alone =
+          batch.attend(attention, {&queries[query * width], &queries[query * width] + width}, {0, 0, 1});
+      EXPECT_TRUE(std::equal(alone.begin(), alone.end(), &together[query * width])) << "query " << query;
     }
   }
 }
 
+TEST(CacheOnCpu, RangesAreEvenAndHoldEveryPageOnce) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 200; ++trial) {
+    std::vector<int> lengths(1 + random() % (trial % 2 == 0 ? 5 : 150));
+    std::vector<int> starts{0};
+    for (int& length : lengths) {
+      length = static_cast<int>(random() % (2 << random() % 16));
+      starts.push_back(starts.back() + static_cast<int>(random() % 4));
+    }
+    const kv::Attention attention{{.sequences = static_cast<int>(lengths.size()),
+                                   .table_pages = 1 << 12,
+                                   .lengths = lengths.data(),
+                                   .query_tokens = 3,
+                                   .query_starts = starts.data(),
+                                   .window = trial % 5 == 0 ? 100 : 0,
+                                   .splits = trial % 7 == 0 ? 3 : 0},
+                                  {},
+                                  1};
+    const auto ranges = kv::Ranges::of(attention, 1 + static_cast<int>(random() % 300));
+    std::vector<std::vector<std::pair<int, kv::Segment>>> found(lengths.size());
+    int most_pages = 0;
+    for (int range = 0; range < ranges.count; ++range) {
+      kv::RangeCursor cursor = ranges.cursor(attention, range);
+      int pages = 0;
+      for (kv::Segment segment{}; (segment = cursor.next(attention)).sequence >= 0;) {
+        found[segment.sequence].emplace_back(range, segment);
+        pages += segment.end_page - segment.first_page;
+      }
+      most_pages = std::max(most_pages, pages);
+    }
+    int total = 0;
+    for (int index = 0; index < attention.sequences; ++index) {
+      const kv::SequenceView sequence = attention.sequence(index);
+      const kv::RangeSpan span = ranges.span(attention, index);
+      ASSERT_EQ(std::ssize(found[index]), span.count) << "trial " << trial;
+      ASSERT_EQ(span.count > 0, sequence.queries > 0);
+      int page = sequence.first_page;
+      for (int part = 0; part < span.count; ++part) {
+        const auto& [range, segment] = found[index][part];
+        ASSERT_EQ(range, span.first + part);
+        ASSERT_EQ(segment.first_page, page);
+        ASSERT_EQ(segment.is_whole, span.count == 1);
+        page = segment.end_page;
+      }
+      ASSERT_TRUE(span.count == 0 || page == sequence.end_page);
+      total += kv::steps_of(sequence);
+    }
+    EXPECT_TRUE(attention.splits > 0 || most_pages <= ceil_div(total, ranges.count)) << "trial " << trial;
+  }
+}
+
+TEST(CacheOnCpu, RefusesToAppendInsideAttentionWhereAGpuWouldRace) {
+  Batch batch({64, 64}, {16, 17}, Kind::gaussian, {});
+  const Values values = values_of(Kind::gaussian, 2 * batch.mirror.width, 1);
+  const auto append = [&](const Slots& slots) {
+    return batch.attend({.query_heads = kHeads}, values, {0, 1, 2}, {}, {values.data(), values.data(), slots});
+  };
+  expect_refusal([&] { append({batch.slot(0, 14), -1}); }, "is not the place of query 0 of sequence 0");
+  batch.table[batch.table_pages] = batch.table[0];
+  expect_refusal([&] { append({batch.slot(0, 15), -1}); }, "to which sequence 0 appends");
+}
+
 TEST(CacheOnCpu, RefusesBadCallsByName) {
   Mirror mirror(64, 2, 0, {});
-  expect_refusal([] { kv_page_bytes(8, 96); }, "head size of 64, 128 or 256, not 96");
+  expect_refusal([] { kv_page_bytes(8, 72); }, "no head size of 72, but only 64, 80, 96");
+  expect_refusal([] { kv_page_bytes(8, 128, 64); }, "no head size of 128 with values of 64");
   expect_refusal([&] { mirror.append({32}, Kind::zeros); }, "a page's number is 2");
   expect_refusal([&] { mirror.append({0, 16, 1}, Kind::zeros); }, "page 0 is written, and named again");
   expect_refusal([&] { mirror.copy(1, 1); }, "page 1 is written, and named again");

@@ -54,6 +54,13 @@ def measure(weight: Tensor, layout: str) -> _core.MatrixInfo:
     return _core.measure(weight.data_ptr(), out_features, in_features, layout, queue_on(weight.device))
 
 
+def pin(memory: Tensor) -> None:
+    """Lets every GPU read and write these bytes of host memory at their own address, until `cudaHostUnregister`."""
+    portable_and_mapped = 3
+    status = torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, portable_and_mapped)
+    torch.cuda.check_error(int(status))
+
+
 def _lend(size_bytes: int, cuda_index: int) -> tuple[int, Tensor]:
     scratch = torch.empty(size_bytes, dtype=torch.uint8, device=torch.device("cuda", cuda_index))
     return scratch.data_ptr(), scratch

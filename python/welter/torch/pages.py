@@ -21,9 +21,10 @@ class PoolStatus(NamedTuple):
 class PackedPages:
     """One layer's pages, with the contracts of `kv_cache.hpp`. It starts with no page and an empty pool."""
 
-    def __init__(self, heads: int, head_size: int, device: torch.device) -> None:
-        self.heads, self.head_size = heads, head_size
-        self._pages = torch.zeros(0, _core.kv_page_bytes(heads, head_size), dtype=torch.uint8, device=device)
+    def __init__(self, heads: int, head_size: int, value_size: int, device: torch.device) -> None:
+        self.heads, self.head_size, self.value_size = heads, head_size, value_size
+        page_bytes = _core.kv_page_bytes(heads, head_size, value_size)
+        self._pages = torch.zeros(0, page_bytes, dtype=torch.uint8, device=device)
         self._pool = torch.zeros(_core.kv_pool_bytes(head_size, 0), dtype=torch.uint8, device=device)
         self.device = self._pages.device
 
@@ -46,18 +47,21 @@ class PackedPages:
         return PoolStatus(*self._native().pool_status(queue_on(self.device)))
 
     def append(self, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-        """`keys` and `values` have the shape of `slots`, and then heads x head_size."""
-        shape = (*slots.shape, self.heads, self.head_size)
-        keys, values = self._checked("keys", keys, shape), self._checked("values", values, shape)
+        """`keys` and `values` have the shape of `slots`, and then heads x channels."""
+        keys = self._checked("keys", keys, (*slots.shape, self.heads, self.head_size))
+        values = self._checked("values", values, (*slots.shape, self.heads, self.value_size))
         slots = self._checked("slots", slots, slots.shape, torch.int64)
-        queue = queue_on(self.device)
-        self._native().append(keys.data_ptr(), values.data_ptr(), slots.data_ptr(), slots.numel(), queue)
+        tokens = _core.KvTokens(keys.data_ptr(), values.data_ptr(), slots.data_ptr(), slots.numel())
+        self._native().append(tokens, queue_on(self.device))
 
     def read(self, table: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys and the values of a block table's pages, each sequences x tokens x heads x head_size."""
+        """The keys and the values of a block table's pages, each sequences x tokens x heads x channels."""
         table = self._checked("table", table, table.shape, torch.int32)
-        shape = (2, len(table), table.shape[1] * PAGE_TOKENS, self.heads, self.head_size)
-        keys, values = torch.empty(shape, dtype=torch.bfloat16, device=self.device)
+        shape = (len(table), table.shape[1] * PAGE_TOKENS, self.heads)
+        keys = torch.empty(*shape, self.head_size, dtype=torch.bfloat16, device=self.device)
+        values = keys[..., : self.value_size]  # As a latent cache has them.
+        if self.head_size != _core.KV_LATENT_SIZE:
+            values = values.new_empty(values.shape)
         queue = queue_on(self.device)
         self._native().read_pages(table.data_ptr(), table.numel(), keys.data_ptr(), values.data_ptr(), queue)
         return keys, values
@@ -65,12 +69,12 @@ class PackedPages:
     def attend(
         self, queries: Tensor, table: Tensor, lengths: Tensor, scale: float = 0, window: int = 0, splits: int = 0
     ) -> Tensor:
-        """`queries`, like the result, is sequences x tokens x query heads x head_size."""
+        """`queries`, like the result, is sequences x tokens x query heads x channels."""
         sequences, tokens, heads, _ = queries.shape
         queries = self._checked("queries", queries, (sequences, tokens, heads, self.head_size))
         table = self._checked("table", table, (sequences, table.shape[1]), torch.int32)
         lengths = self._checked("lengths", lengths, (sequences,), torch.int32)
-        out = torch.empty_like(queries)
+        out = queries.new_empty(sequences, tokens, heads, self.value_size)
         batch = (sequences, table.data_ptr(), table.shape[1], lengths.data_ptr(), tokens)
         attention = _core.KvAttention(queries.data_ptr(), out.data_ptr(), heads, *batch, scale, window, splits)
         native = self._native()
@@ -79,8 +83,8 @@ class PackedPages:
         return out
 
     def _native(self) -> _core.KvCache:
-        pages, pool = self._pages, self._pool
-        return _core.KvCache(pages.data_ptr(), pages.nbytes, pool.data_ptr(), pool.nbytes, self.heads, self.head_size)
+        memory = (self._pages.data_ptr(), self._pages.nbytes, self._pool.data_ptr(), self._pool.nbytes)
+        return _core.KvCache(*memory, self.heads, self.head_size, value_size=self.value_size)
 
     def _checked(self, name: str, array: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> Tensor:
         if (array.dtype, array.shape, array.device) != (dtype, shape, self.device):

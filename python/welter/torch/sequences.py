@@ -25,7 +25,7 @@ def why_not_packable(keys: Tensor, values: Tensor) -> str | None:
     if keys.dim() != 4 or (keys.shape, keys.device) != (values.shape, values.device):
         return "they differ in shape or device"
     try:
-        _core.kv_page_bytes(keys.shape[1], keys.shape[3])
+        _core.kv_page_bytes(keys.shape[1], keys.shape[3], values.shape[3])
     except _core.Error as error:
         return str(error)
     return None
@@ -39,7 +39,7 @@ class PackedSequences:
 
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         self._batch, heads, _, head_size = keys.shape
-        self.pages = PackedPages(heads, head_size, keys.device)
+        self.pages = PackedPages(heads, head_size, head_size, keys.device)
         self._first = self._end = 0  # The places in the block table between which the tokens lie.
         self._refusals = 0
         self._set_rows([])

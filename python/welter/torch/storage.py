@@ -181,10 +181,8 @@ class _PinnedPages(mmap.mmap):
 
 
 def _pinned_copy(packed: Tensor) -> Tensor:
-    portable_and_mapped = 3
     pages = _PinnedPages(-1, packed.numel(), flags=mmap.MAP_PRIVATE)
     pinned = torch.frombuffer(pages, dtype=torch.uint8)
-    status = torch.cuda.cudart().cudaHostRegister(pinned.data_ptr(), pinned.numel(), portable_and_mapped)
-    torch.cuda.check_error(int(status))
+    native.pin(pinned)
     pages.address = pinned.data_ptr()
     return pinned.copy_(packed)

@@ -4,6 +4,6 @@
 
 namespace welter::cpu {
 
-void attend(const kv::AttentionJob& job, const Queue& queue);
+void attend(const kv::Attention& attention, const Queue& queue);
 
 }  // namespace welter::cpu

@@ -1,247 +1,282 @@
-// Attention from the KV cache. Each warp streams its own pages through its own ring, and warps meet only at the end.
+// Attention from the KV cache. Each warp streams one range of pages through a ring of its own, whatever sequences they
+// belong to, so all warps have the same work and none waits for another.
 #include <bit>
 
 #include "base/cuda/launch.hpp"
 #include "kv/cuda/kernels.hpp"
+#include "kv/cuda/merge.cuh"
 #include "kv/cuda/ring.cuh"
 #include "kv/cuda/warp.cuh"
 
 namespace welter::cuda {
 namespace {
 
-using kv::AttentionJob;
+using kv::Attention;
+using kv::HeadShape;
 using kv::kPageTokens;
-using kv::PageShape;
-using kv::PartialAttention;
-using kv::SequenceParts;
 using simt::kLanes;
 
-constexpr int kMostWarps = 8;
+/// Two blocks of four warps keep an SM's loads in flight, and leave each warp all the registers that it can use.
+constexpr int kMostBlockWarps = 4;
+constexpr int kSmWarps = 8;
 
-/// A warp's shared memory: two planes of corrections and its ring, and at the end its results.
-WELTER_HOST_DEVICE int warp_bytes(PageShape shape, int stages) {
-  return 2 * shape.correction_bytes() + stages * shape.head_bytes() + kPageBarrierBytes;
+/// A warp's shared memory holds its planes of corrections and then its ring.
+WELTER_HOST_DEVICE constexpr int warp_bytes(HeadShape shape, int stages) {
+  return round_up(shape.correction_bytes() + stages * shape.slice_bytes() + kPageBarrierBytes, 128);
 }
 
-WELTER_HOST_DEVICE int blocks_per_head(const AttentionJob& job, int tiles) {
-  return ceil_div(job.query_tokens * job.group(), tiles * kTileQueries);
-}
+/// With the widest sheets, the sums of a second tile of queries would not fit in registers.
+constexpr bool takes_two_tiles(HeadShape shape) { return shape.sheet_shape(1).channels < kv::kMostSheetChannels; }
 
-/// Where a query's results over the first part of its sequence lie in the workspace. Those of the other parts follow.
-__device__ float* results_of(const AttentionJob& job, float* workspace, const SequenceParts& cut, int query, int head) {
-  const std::int64_t row = std::int64_t{cut.first_slot} * job.query_tokens * job.query_heads +
-                           (std::int64_t{query} * job.query_heads + head) * cut.parts;
-  return workspace + row * (job.cache.shape.head_size + 2);
-}
-
-__device__ __forceinline__ PartialAttention merged(const float* parts, int count, int stride, int head_size,
-                                                   int channel) {
-  PartialAttention whole;
-#pragma unroll 4
-  for (int part = 0; part < count; ++part, parts += stride) {
-    whole.merge({parts[head_size], parts[head_size + 1], parts[channel]});
-  }
-  return whole;
-}
-
-__device__ Bf16 rounded(float value) { return static_cast<Bf16>(ptx::round_pair(value, 0)); }
-
-/// Brings one head of every `step`th page of a sequence to shared memory, in order.
+/// Copies one slice of each of a range's pages to shared memory, in order. It runs a ring's length ahead of the warp.
+template <int SliceBytes>
 class PageLoader {
  public:
-  __device__ PageLoader(const kv::PagedCache& cache, const std::int32_t* pages, int head, int first, int end, int step)
-      : cache_(cache), pages_(pages), head_(head), next_(first), end_(end), step_(step) {
+  __device__ PageLoader(const Attention& attention, kv::RangeCursor cursor, int page_slices, int slice)
+      : attention_(attention),
+        cursor_(cursor),
+        slices_(attention.cache.memory + std::int64_t{slice} * SliceBytes),
+        page_bytes_(page_slices * SliceBytes) {
     look_up();
   }
 
-  template <class Ring>
-  __device__ __forceinline__ void start_next(const Ring& ring, int stage) {
+  __device__ __forceinline__ void start_next(const PageRing<SliceBytes>& ring, int stage, bool is_read_once) {
     if (next_ >= end_) return ring.skip();
-    is_valid_ &= cache_.has(page_);
-    ring.fill(stage, cache_.head(cache_.has(page_) ? page_ : 0, head_));
-    next_ += step_;
-    look_up();
+    const int page = __shfl_sync(~0U, pages_, next_);
+    const bool exists = attention_.cache.has(page);
+    missing_stages_ = (missing_stages_ & ~(1 << stage)) | int{!exists} << stage;
+    ring.fill(stage, slices_ + std::int64_t{exists ? page : 0} * page_bytes_, is_read_once);
+    if (++next_ == end_ || next_ % kLanes == 0) look_up();
   }
 
-  [[nodiscard]] __device__ bool is_valid() const { return is_valid_; }
+  /// Whether the block table named a page that does not exist, for this stage.
+  [[nodiscard]] __device__ bool is_missing(int stage) const { return (missing_stages_ >> stage & 1) != 0; }
 
  private:
-  /// A turn early, so that no copy waits for the table.
-  __device__ void look_up() {
-    if (next_ < end_) page_ = pages_[next_];
+  /// Each lane reads the number of one of the next pages. That is one turn early, so that no copy waits for it.
+  __device__ __forceinline__ void look_up() {
+    while (next_ >= end_) {
+      const kv::Segment segment = cursor_.next(attention_);
+      if (segment.sequence < 0) return;
+      next_ = segment.sequence * attention_.table_pages + segment.first_page;
+      end_ = next_ + segment.end_page - segment.first_page;
+    }
+    const int mine = next_ + (threadIdx.x - next_) % kLanes;
+    if (mine < end_) pages_ = attention_.block_table[mine];
   }
 
-  const kv::PagedCache& cache_;
-  const std::int32_t* pages_;
-  int head_;
-  int next_;
-  int end_;
-  int step_;
-  int page_ = 0;
-  bool is_valid_ = true;
+  const Attention& attention_;
+  kv::RangeCursor cursor_;
+  const std::byte* slices_;
+  int page_bytes_;
+  int next_ = 0;  ///< The entries of the block table that are left of the segment.
+  int end_ = 0;
+  int pages_ = 0;  ///< Entry n is in lane n % 32.
+  int missing_stages_ = 0;
 };
 
-/// The grid is blocks of a head x heads x slots, so that neighbours read the same or neighbouring bytes.
-template <int HeadSize, int Tiles>
-__global__ void __launch_bounds__(kMostWarps* kLanes, HeadSize* Tiles <= 128 ? 2 : 1)
-    attend_parts(const __grid_constant__ AttentionJob job, const AttentionSchedule schedule, int first_slot,
-                 float* workspace) {
-  using Warp = WarpAttention<HeadSize, Tiles>;
-  constexpr PageShape kShape{HeadSize};
-  constexpr int kRows = Tiles * kTileQueries;
-  static_assert(kRows * Warp::kResultFloats * sizeof(float) <= 2 * kShape.head_bytes());
-  extern __shared__ simt::Words<4> attention_memory[];
-
-  const int head_blocks = blocks_per_head(job, Tiles);
-  const int head = blockIdx.x / head_blocks % job.cache.heads;
-  const int slot = first_slot + blockIdx.x / head_blocks / job.cache.heads;
-  if (first_slot == 0) ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-  // A launch of later slots runs beside the first, and has one more block, which keeps it from ending before that.
-  if (first_slot > 0 && blockIdx.x == gridDim.x - 1) return ptx::wait_for_previous_kernel();
-  const SequenceParts part = schedule.cutter.at_slot(job.lengths, slot);
-  if (part.sequence < 0) return;
-  const QueryRows rows{job.sequence(part.sequence), static_cast<int>(blockIdx.x % head_blocks) * kRows,
-                       head * job.group(), job.group()};
-  if (!rows.has(0)) return;
-
-  const int first_page = job.first_seen(rows.sequence.position(0)) / kPageTokens;
-  const int end_page = ceil_div(rows.sequence.length, kPageTokens);
-  const int part_pages = ceil_div(end_page - first_page, part.parts);
-  const int part_begin = first_page + (slot - part.first_slot) * part_pages;
-  const int part_end = min(end_page, part_begin + part_pages);
-
-  const int warp = threadIdx.x / kLanes;
-  const int stride_bytes = warp_bytes(kShape, schedule.stages);
-  std::byte* planes = reinterpret_cast<std::byte*>(attention_memory) + warp * stride_bytes;
-  PageLoader loader(job.cache, job.pages_of(part.sequence), head, part_begin + warp, part_end, schedule.warps);
-  Warp attention(job, rows);
-  const PageRing<kShape.head_bytes()> ring(planes + 2 * kShape.correction_bytes(), schedule.stages);
+/// Appends a token to the copy of its page in a ring's stage, and writes what changed through to the cache.
+template <class Ring>
+__device__ __forceinline__ void append_token(kv::AppendOperation append, HeadShape shape, int item, int slice,
+                                             const Ring& ring, int stage, int lap) {
+  append.cache.shape = shape;  // It is the same, but known to the compiler.
+  const kv::PagedCache& cache = append.cache;
+  const std::int64_t slot = append.slots[item];
+  simt::PerLane<kv::Octet> octets = append.vector(item, cache.sheet_index(slice, 0));
+  const simt::PerLane<kv::Octet> second = append.vector(item, cache.sheet_index(slice, shape.slice_sheets() - 1));
+  ring.wait(stage, lap);
+  if (slot < 0) return;
+  const std::int64_t page = slot / kPageTokens;
+  const int token = static_cast<int>(slot % kPageTokens);
+  if (!cache.has(page)) return append.report(item);
   WELTER_KEEP_LOOP
-  for (int stage = 0; stage < schedule.stages; ++stage) loader.start_next(ring, stage);
-  kv::clear_plane(planes, 2 * kShape.correction_bytes());
+  for (int kind = 0; kind < shape.slice_sheets(); ++kind, octets = second) {
+    kv::SheetWriter writer(shape.sheet(ring.at(stage), kind), cache.pool,
+                           cache.owner(page, cache.sheet_index(slice, kind)), token);
+    if (!writer.write(token, octets)) append.report(item);
+    writer.finish();
+  }
+  ring.finish_writes();  // This fence would wait for any store to the cache that came before it.
+  __syncwarp();
+  const int lane = threadIdx.x % kLanes;
+#pragma unroll
+  for (int kind = 0; kind < shape.slice_sheets(); ++kind) {
+    const kv::Sheet from = shape.sheet(ring.at(stage), kind);
+    const kv::Sheet to = cache.sheet(page, cache.sheet_index(slice, kind));
+    if (lane < from.shape.token_octets()) {
+      const int at = from.shape.octet_index(token, lane / 8, lane % 8);
+      simt::store(to.low, at, simt::load<simt::Words<2>>(from.low, at));
+      simt::store(to.codes, at, simt::load<simt::Word>(from.codes, at));
+    }
+    if (4 * lane < from.shape.trailer_bytes()) simt::store(to.bases, lane, simt::load<simt::Word>(from.bases, lane));
+  }
+}
+
+/// The grid is ranges x heads x groups of rows. A block's warps have consecutive ranges, or the slices of one head.
+template <int KeyChannels, int ValueChannels, int Tiles>
+__global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlockWarps)
+    attend_ranges(const __grid_constant__ Attention attention, const __grid_constant__ kv::AppendOperation append,
+                  const __grid_constant__ AttentionSchedule schedule, const __grid_constant__ PartialResults results) {
+  using Warp = WarpAttention<KeyChannels, ValueChannels, Tiles>;
+  constexpr HeadShape kShape{KeyChannels, ValueChannels};
+  constexpr int kSlices = kShape.slices();
+  extern __shared__ __align__(128) std::byte attention_memory[];
+
+  // The shuffle tells the compiler that all lanes agree, so what follows from it can stay in uniform registers.
+  const int warp = __shfl_sync(~0U, threadIdx.x / kLanes, 0);
+  const int slice = warp % kSlices;
+  const int range = kSlices > 1 ? blockIdx.x : blockIdx.x * schedule.block_warps + warp;
+  const int head = blockIdx.y;
+  const int first_row = blockIdx.z * Tiles * kTileQueries;
+  const LaneRows<Tiles> rows(first_row, head, attention.group());
+
+  typename Warp::Exchange exchange(attention_memory);
+  std::byte* planes = attention_memory + Warp::Exchange::kBytes + warp * warp_bytes(kShape, schedule.stages);
+  const PageRing<kShape.slice_bytes()> ring(planes + kShape.correction_bytes(), schedule.stages);
+  kv::clear_plane(planes, kShape.correction_bytes());
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  if (range >= schedule.ranges.count) return;
+  // With fixed splits a range has one sequence, which may have too few queries for this warp.
+  if (attention.splits > 0 &&
+      first_row >= attention.sequence(range / attention.splits).queries * std::int64_t{attention.group()})
+    return;
+
+  // Pages that are marked as the first to leave L2 stream a sixth faster.
+  const bool is_read_once = schedule.row_groups == 1;
+  kv::RangeCursor cursor = schedule.ranges.cursor(attention, range);
+  PageLoader<kShape.slice_bytes()> loader(attention, cursor, attention.cache.heads * kSlices, head * kSlices + slice);
+  WELTER_KEEP_LOOP
+  for (int stage = 0; stage < schedule.stages; ++stage) loader.start_next(ring, stage, is_read_once);
 
   int stage = 0;
   int lap = 0;
-  for (int page = part_begin + warp; page < part_end; page += schedule.warps) {
-    ring.wait(stage, lap);
-    attention.add_page(ring.at(stage), planes, page * kPageTokens);
-    loader.start_next(ring, stage);
-    stage = stage + 1 == schedule.stages ? 0 : stage + 1;
-    lap += stage == 0;
-  }
-  __syncwarp();
-  attention.write_results(reinterpret_cast<float*>(planes), rows.sequence.is_valid && loader.is_valid());
-  __syncthreads();
+  for (kv::Segment segment; (segment = cursor.next(attention)).sequence >= 0;) {
+    const kv::SequenceView sequence = attention.sequence(segment.sequence);
+    Warp state(attention, sequence, rows, slice);
+    bool is_valid = sequence.is_valid;
+    const int appended_page = sequence.first_query < append.items ? sequence.end_page - 1 : -1;
+    for (int page = segment.first_page; page < segment.end_page; ++page) {
+      if (page == appended_page) {
+        append_token(append, kShape, sequence.first_query, head * kSlices + slice, ring, stage, lap);
+      }
+      ring.wait(stage, lap);
+      state.add_page(ring.at(stage), planes, page * kPageTokens, exchange);
+      is_valid &= !loader.is_missing(stage);
+      loader.start_next(ring, stage, is_read_once);
+      stage = stage + 1 == schedule.stages ? 0 : stage + 1;
+      lap += stage == 0;
+    }
 
-  for (int index = threadIdx.x; index < kRows * HeadSize && rows.has(index / HeadSize); index += blockDim.x) {
-    const int row = index / HeadSize;
-    const int channel = index % HeadSize;
-    const PartialAttention mine = merged(reinterpret_cast<const float*>(attention_memory) + row * Warp::kResultFloats,
-                                         schedule.warps, stride_bytes / 4, HeadSize, channel);
-    if (part.parts == 1) {
-      job.output(rows.sequence.first_query + rows.query(row), rows.head(row))[channel] =
-          rounded(job.result(mine, rows.head(row)));
-      continue;
-    }
-    float* to = results_of(job, workspace, part, rows.query(row), rows.head(row)) +
-                (slot - part.first_slot) * Warp::kResultFloats;
-    to[channel] = mine.sum;
-    if (channel == 0) {
-      to[HeadSize] = mine.peak;
-      to[HeadSize + 1] = mine.weight;
-    }
+    // A latent head's last slice is wider than what is left of its values.
+    const int first_channel = slice * kShape.sheet_shape(1).channels;
+    const auto is_kept = [&](int channel) { return !kShape.is_latent() || first_channel + channel < ValueChannels; };
+    state.for_each_result([&](QueryRow row, kv::Softmax softmax, const auto& sums) {
+      if (!is_valid) softmax.weight = NAN;
+      if (segment.is_whole) {
+        Bf16* out = attention.output(sequence.first_query + row.query, row.head) + first_channel;
+        const float scale = attention.output_scale(softmax.peak, softmax.weight, row.head);
+        sums(scale, [&](int channel, const float(&values)[8]) {
+          if (!is_kept(channel)) return;
+          *reinterpret_cast<uint4*>(out + channel) = {
+              ptx::round_pair(values[0], values[1]), ptx::round_pair(values[2], values[3]),
+              ptx::round_pair(values[4], values[5]), ptx::round_pair(values[6], values[7])};
+        });
+        return;
+      }
+      float* out = results.row(range, segment.sequence, row.query * attention.query_heads + row.head);
+      sums(1, [&](int channel, const float(&values)[8]) {
+        if (!is_kept(channel)) return;
+        auto* quads = reinterpret_cast<float4*>(out + first_channel + channel);
+        quads[0] = {values[0], values[1], values[2], values[3]};
+        quads[1] = {values[4], values[5], values[6], values[7]};
+        if (first_channel + channel == 0)
+          *reinterpret_cast<float2*>(out + ValueChannels) = {softmax.peak, softmax.weight};
+      });
+    });
   }
 }
 
-constexpr int kMostMergeThreads = 256;
+struct AttentionKernel {
+  KernelPointer<Attention, kv::AppendOperation, AttentionSchedule, PartialResults> function;
+  int exchange_bytes;
+};
 
-/// Few enough to wait beside the parts' blocks, and to cost little when nothing is cut.
-constexpr int kMostMergedAtOnce = 16;
-
-/// A block has `channels` channels of one query, for some of the cut sequences. Each channel's threads share the parts
-/// out, so that few loads wait for one another.
-__global__ void __launch_bounds__(kMostMergeThreads)
-    merge_parts(const __grid_constant__ AttentionJob job, const kv::Cutter cutter, int channels, float* workspace) {
-  __shared__ float shares[3][kMostMergeThreads];
-  const int head = blockIdx.x % job.query_heads;
-  const int query = blockIdx.x / job.query_heads;
-  const int ways = blockDim.x / channels;
-  const int way = threadIdx.x / channels;
-  const int channel = blockIdx.y * channels + threadIdx.x % channels;
-  const int head_size = job.cache.shape.head_size;
-  ptx::allow_next_kernel();  // So the next product loads its weights while the parts end.
-  for (int rank = blockIdx.z; rank < job.sequences; rank += gridDim.z) {
-    // The parts let this kernel start only after their own wait, so the lengths are there already.
-    const SequenceParts cut = cutter.cut_sequence(job.lengths, rank);
-    if (cut.sequence < 0) break;
-    const kv::SequenceView sequence = job.sequence(cut.sequence);
-    ptx::wait_for_previous_kernel();
-    PartialAttention whole = merged(results_of(job, workspace, cut, query, head) + way * (head_size + 2),
-                                    ceil_div(cut.parts - way, ways), ways * (head_size + 2), head_size, channel);
-    __syncthreads();
-    shares[0][threadIdx.x] = whole.peak;
-    shares[1][threadIdx.x] = whole.weight;
-    shares[2][threadIdx.x] = whole.sum;
-    __syncthreads();
-    if (way > 0 || query >= sequence.queries) continue;
-    for (int other = threadIdx.x + channels; other < blockDim.x; other += channels) {
-      whole.merge({shares[0][other], shares[1][other], shares[2][other]});
-    }
-    job.output(sequence.first_query + query, head)[channel] = rounded(job.result(whole, head));
-  }
-  // The next kernel waits only for this one, which therefore must not end before the parts.
-  if (blockIdx.x + blockIdx.y + blockIdx.z == 0) ptx::wait_for_previous_kernel();
+template <int KeyChannels, int ValueChannels, int Tiles>
+AttentionKernel kernel_of() {
+  return {&attend_ranges<KeyChannels, ValueChannels, Tiles>,
+          WarpAttention<KeyChannels, ValueChannels, Tiles>::Exchange::kBytes};
 }
 
-KernelPointer<AttentionJob, AttentionSchedule, int, float*> parts_kernel(int head_size, int tiles) {
-  if (head_size == 64) return tiles == 1 ? &attend_parts<64, 1> : &attend_parts<64, 2>;
-  if (head_size == 128) return tiles == 1 ? &attend_parts<128, 1> : &attend_parts<128, 2>;
-  return &attend_parts<256, 1>;
+/// Looks through `kKvHeadSizes` from `Index` on.
+template <std::size_t Index = 0>
+AttentionKernel kernel_for(HeadShape shape, int tiles) {
+  constexpr KvHeadSize kSize = kKvHeadSizes[Index];
+  if constexpr (Index + 1 < kKvHeadSizes.size()) {
+    if (shape.key_channels != kSize.keys || shape.value_channels != kSize.values) {
+      return kernel_for<Index + 1>(shape, tiles);
+    }
+  }
+  if constexpr (takes_two_tiles({kSize.keys, kSize.values})) {
+    if (tiles == 2) return kernel_of<kSize.keys, kSize.values, 2>();
+  }
+  return kernel_of<kSize.keys, kSize.values, 1>();
 }
 
 }  // namespace
 
-AttentionSchedule attention_schedule(const AttentionJob& job, const GpuProperties& gpu) {
-  // Two tiles of the widest heads would not fit in registers.
-  const int tiles = job.query_tokens * job.group() > kTileQueries && job.cache.shape.head_size < 256 ? 2 : 1;
-  const int stages = 2;
-  int warps = 4;
-  while (warps * warp_bytes(job.cache.shape, stages) > gpu.shared_bytes_per_block) warps /= 2;
-  const int wave_parts = std::max(1, 2 * gpu.multiprocessors / (job.cache.heads * blocks_per_head(job, tiles)));
-  return {tiles, warps, stages, {job, wave_parts, warps}};
-}
+AttentionSchedule attention_schedule(const Attention& attention, const GpuProperties& gpu) {
+  const HeadShape shape = attention.cache.shape;
+  const int rows = attention.query_tokens * attention.group();
+  AttentionSchedule schedule{};
+  schedule.tiles = rows > kTileQueries && takes_two_tiles(shape) ? 2 : 1;
+  schedule.row_groups = ceil_div(rows, schedule.tiles * kTileQueries);
+  schedule.block_warps = shape.slices() > 1 ? shape.slices() : kMostBlockWarps;
+  schedule.stages = schedule.tiles == 1 ? 3 : 2;
 
-std::size_t attention_workspace_bytes(const AttentionJob& job, const AttentionSchedule& schedule) {
-  return sizeof(float) * schedule.cutter.cut_slots() * job.query_tokens * job.query_heads *
-         (job.cache.shape.head_size + 2);
-}
-
-void attend(const AttentionJob& job, const AttentionSchedule& schedule, float* workspace, const Queue& queue) {
-  const PageShape shape = job.cache.shape;
-  const bool pdl = takes_pdl(&merge_parts, queue.device);
-  const int slot_blocks = job.cache.heads * blocks_per_head(job, schedule.tiles);
-  // Under PDL, blocks crowd the SMs that are free first. That is harmless only if they come in several waves.
-  const bool has_waves = job.sequences * slot_blocks >= 8 * gpu_properties(queue.device).multiprocessors;
-  const auto launch_parts = [&](int first_slot, int blocks, bool is_early) {
-    const int shared_bytes = schedule.warps * warp_bytes(shape, schedule.stages);
-    launch(parts_kernel(shape.head_size, schedule.tiles),
-           {.grid = dim3(blocks), .threads = schedule.warps * kLanes, .shared_bytes = shared_bytes, .pdl = is_early},
-           queue, job, schedule, first_slot, workspace);
+  const int exchange_bytes = kernel_for(shape, schedule.tiles).exchange_bytes;
+  const int reserved_bytes = gpu.shared_bytes_per_multiprocessor - gpu.shared_bytes_per_block;
+  const auto block_bytes = [&] { return exchange_bytes + schedule.block_warps * warp_bytes(shape, schedule.stages); };
+  const auto sm_blocks = [&] {
+    return std::min(gpu.shared_bytes_per_multiprocessor / (block_bytes() + reserved_bytes),
+                    kSmWarps / schedule.block_warps);
   };
-  // Blocks are spread evenly only in a grid that fits the GPU, so a wave that may be all the work is launched alone.
-  const int slots = schedule.cutter.slots();
-  const int first_slots = pdl ? schedule.cutter.first_wave_slots() : slots;
-  launch_parts(0, first_slots * slot_blocks, pdl && has_waves);
-  if (first_slots < slots) launch_parts(first_slots, (slots - first_slots) * slot_blocks + 1, true);
-  if (schedule.cutter.cut_slots() == 0) return;
+  if (sm_blocks() * schedule.block_warps < kSmWarps) schedule.stages = 2;
+  while (sm_blocks() < 2 && shape.slices() == 1 && schedule.block_warps > 1) --schedule.block_warps;
+  // Under PDL, blocks crowd the SMs that are free first. So each asks for enough memory that no further one fits.
+  schedule.shared_bytes = std::max(block_bytes(), gpu.shared_bytes_per_multiprocessor / (sm_blocks() + 1));
+
+  const int range_blocks = gpu.multiprocessors * sm_blocks() / (attention.cache.heads * schedule.row_groups);
+  schedule.ranges = kv::Ranges::of(attention, std::max(range_blocks, 1) * schedule.block_warps / shape.slices());
+  schedule.may_cut = attention.table_pages > 1 && attention.splits != 1 && schedule.ranges.count > 1;
+  schedule.can_append = attention.query_tokens == 1 && schedule.row_groups == 1;
+  return schedule;
+}
+
+std::size_t attention_workspace_bytes(const Attention& attention, const AttentionSchedule& schedule) {
+  const std::size_t slots = schedule.may_cut ? schedule.ranges.count + attention.sequences : 0;
+  return slots * PartialResults(attention, nullptr).slot_floats() * sizeof(float);
+}
+
+void attend(const Attention& attention, const kv::AppendOperation& append, const AttentionSchedule& schedule,
+            float* workspace, const Queue& queue) {
+  const HeadShape shape = attention.cache.shape;
+  const bool pdl = takes_pdl(&merge_segments, queue.device);
+  const PartialResults results(attention, workspace);
+  const int block_ranges = schedule.block_warps / shape.slices();
+  launch(kernel_for(shape, schedule.tiles).function,
+         {.grid = dim3(ceil_div(schedule.ranges.count, block_ranges), attention.cache.heads, schedule.row_groups),
+          .threads = schedule.block_warps * kLanes,
+          .shared_bytes = schedule.shared_bytes,
+          .pdl = pdl},
+         queue, attention, append, schedule, results);
+  if (!schedule.may_cut) return;
+  // This counts on sequences of about one length, and gives each thread about four parts.
   const int ways =
-      std::min<int>(kMostMergeThreads / kLanes, std::bit_ceil<unsigned>(ceil_div(schedule.cutter.usual_parts(), 4)));
-  const int channels = std::min(shape.head_size, kMostMergeThreads / ways);
-  const dim3 queries(job.query_tokens * job.query_heads, shape.head_size / channels,
-                     std::min(job.sequences, kMostMergedAtOnce));
-  launch(&merge_parts, {.grid = queries, .threads = ways * channels, .pdl = pdl}, queue, job, schedule.cutter, channels,
-         workspace);
+      std::min<int>(kLanes, std::bit_ceil<unsigned>(ceil_div(schedule.ranges.count, 4 * attention.sequences)));
+  const int blocks = merge_blocks(results, ways);
+  launch(&merge_segments, {.grid = dim3(blocks * attention.sequences), .threads = kMergeThreads, .pdl = pdl}, queue,
+         attention, schedule.ranges, results, ways, blocks);
 }
 
 }  // namespace welter::cuda

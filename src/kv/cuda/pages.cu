@@ -8,31 +8,40 @@ namespace {
 
 constexpr int kWarps = 4;
 
-template <class Job>
-__global__ void __launch_bounds__(kWarps* simt::kLanes) run_job(const Job job) {
+template <class Operation>
+__global__ void __launch_bounds__(kWarps* simt::kLanes) run_operation(const Operation operation) {
   __shared__ simt::Words<4> planes[kWarps][kv::kMostCorrectionBytes / 16];
   const int warp = threadIdx.x / simt::kLanes;
   const unsigned sheet = blockIdx.x * kWarps + warp;
-  const unsigned page_sheets = job.cache.page_sheets();
-  // In this order, since blocks of attention that started beside an earlier kernel would crowd the SMs freed first.
+  const unsigned page_sheets = operation.cache.page_sheets();
+  // The wait comes first, because the next kernel may count on all that came before this one having ended.
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  if (sheet / page_sheets < job.items) {
-    job(sheet / page_sheets, sheet % page_sheets, reinterpret_cast<std::byte*>(planes[warp]));
+  if (sheet / page_sheets < operation.items) {
+    operation(sheet / page_sheets, sheet % page_sheets, reinterpret_cast<std::byte*>(planes[warp]));
   }
+}
+
+__global__ void sweep_entries(const kv::PagedCache cache) {
+  kv::sweep_pool(cache, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
 }
 
 }  // namespace
 
-template <class Job>
-void run_on_sheets(const Job& job, const Queue& queue) {
-  LaunchShape shape{blocks_for(job.items * job.cache.page_sheets(), kWarps), kWarps * simt::kLanes};
-  shape.pdl = takes_pdl(&run_job<Job>, queue.device);
-  launch(&run_job<Job>, shape, queue, job);
+void sweep_pool(const kv::PagedCache& cache, const Queue& queue) {
+  launch(&sweep_entries, {.grid = dim3(4 * gpu_properties(queue.device).multiprocessors), .threads = 256}, queue,
+         cache);
 }
 
-template void run_on_sheets(const kv::AppendJob&, const Queue&);
-template void run_on_sheets(const kv::ReadJob&, const Queue&);
-template void run_on_sheets(const kv::CopyJob&, const Queue&);
+template <class Operation>
+void run_on_sheets(const Operation& operation, const Queue& queue) {
+  LaunchShape shape{blocks_for(operation.items * operation.cache.page_sheets(), kWarps), kWarps * simt::kLanes};
+  shape.pdl = takes_pdl(&run_operation<Operation>, queue.device);
+  launch(&run_operation<Operation>, shape, queue, operation);
+}
+
+template void run_on_sheets(const kv::AppendOperation&, const Queue&);
+template void run_on_sheets(const kv::ReadOperation&, const Queue&);
+template void run_on_sheets(const kv::CopyOperation&, const Queue&);
 
 }  // namespace welter::cuda

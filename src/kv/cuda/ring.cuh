@@ -1,4 +1,4 @@
-// A warp's ring of pages in shared memory: filled by the copy engine where there is one, and otherwise by the lanes.
+// A warp's ring of pages in shared memory: TMA fills it where the GPU has that, and otherwise the lanes do.
 #pragma once
 
 #include "base/cuda/ptx/ampere.cuh"
@@ -9,7 +9,7 @@ namespace welter::cuda {
 
 inline constexpr int kMostPageStages = 4;
 
-/// What follows a ring's stages.
+/// The ring's barriers, which follow its stages.
 inline constexpr int kPageBarrierBytes = kMostPageStages * ptx::Barrier::kBytes;
 
 /// Each stage is filled, or skipped, before it is waited for. All lanes have left a stage before it is filled again.
@@ -25,15 +25,18 @@ class PageRing {
     __syncwarp();
   }
 
-  __device__ __forceinline__ void fill(int stage, const std::byte* from) const {
+  __device__ __forceinline__ void fill(int stage, const std::byte* from, bool is_read_once) const {
     __syncwarp();
     if (ptx::elect()) {
       barrier(stage).arrive_expecting(StageBytes);
-      ptx::bulk_copy(ptx::shared_address(at(stage)), from, StageBytes, barrier(stage), ptx::cache_policy(false));
+      ptx::bulk_copy(ptx::shared_address(at(stage)), from, StageBytes, barrier(stage), ptx::cache_policy(is_read_once));
     }
   }
 
   __device__ void skip() const {}
+
+  /// Every lane calls this after it has written to a stage, so that the next copy lands after those writes.
+  __device__ void finish_writes() const { ptx::publish_to_copies(); }
 
   __device__ __forceinline__ void wait(int stage, int lap) const {
     barrier(stage).wait(lap % 2);
@@ -47,7 +50,7 @@ class PageRing {
 #else
   __device__ PageRing(std::byte* memory, int stages) : memory_(memory), stages_(stages) {}
 
-  __device__ __forceinline__ void fill(int stage, const std::byte* from) const {
+  __device__ __forceinline__ void fill(int stage, const std::byte* from, bool /*is_read_once*/) const {
     const int lane_offset = threadIdx.x % simt::kLanes * 16;
     std::byte* to = at(stage) + lane_offset;
     from += lane_offset;
@@ -59,6 +62,8 @@ class PageRing {
   }
 
   __device__ void skip() const { ptx::commit_copies(); }
+
+  __device__ void finish_writes() const {}
 
   __device__ __forceinline__ void wait(int /*stage*/, int /*lap*/) const {
     ptx::wait_for_copies<kMostPageStages - 1>(stages_ - 1);

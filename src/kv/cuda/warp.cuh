@@ -9,115 +9,231 @@ namespace welter::cuda {
 
 inline constexpr int kTileQueries = 8;
 
-/// The queries of a block, which share a key-value head. Row r is head r % group of the sequence's query r / group.
-struct QueryRows {
-  kv::SequenceView sequence;
-  int first_row;
-  int first_head;
-  int group;
-
-  [[nodiscard]] __device__ int query(int row) const { return (first_row + row) / group; }
-  [[nodiscard]] __device__ int head(int row) const { return first_head + (first_row + row) % group; }
-  [[nodiscard]] __device__ bool has(int row) const { return query(row) < sequence.queries; }
+/// One head of one of a sequence's query tokens.
+struct QueryRow {
+  int query;
+  int head;
 };
 
-/// Both products are transposed, so that the few queries are their narrow side: scores are K Qᵀ, and sums are Vᵀ Pᵀ.
-/// Lane 4 x `row` + `column` has the queries 2 x `column` and the next of each tile, in both. It has their scores for
-/// the tokens `row` and `row` + 8, and their sums for octet `row` of each slab.
-template <int HeadSize, int Tiles>
-class WarpAttention {
-  using Word = simt::Word;
-  using Sheet = kv::Sheet<const std::byte>;
-  static constexpr int kSlabs = HeadSize / kv::kSlabChannels;
+/// The rows that a lane has to do with. They are the same for every sequence, so their divisions are done once. Row r
+/// of a key-value head is head r % group of query r / group.
+template <int Tiles>
+struct LaneRows {
+  QueryRow loaded[Tiles];     ///< The lane holds some channels of these queries.
+  QueryRow scored[Tiles][2];  ///< It holds scores and sums for these.
 
- public:
-  /// A query's results in shared memory: its sums, its peak and its weight.
-  static constexpr int kResultFloats = HeadSize + 2;
-
-  __device__ __forceinline__ WarpAttention(const kv::AttentionJob& job, const QueryRows& rows)
-      : job_(job), begin_(job.first_seen(rows.sequence.position(0))), end_(rows.sequence.length) {
+  __device__ __forceinline__ LaneRows(int first_row, int head, int group) {
+    const int mine = first_row + threadIdx.x % (Tiles * kTileQueries);
+    const QueryRow own{mine / group, head * group + mine % group};
+    const auto row = [&](int index) {
+      return QueryRow{__shfl_sync(~0U, own.query, index), __shfl_sync(~0U, own.head, index)};
+    };
 #pragma unroll
     for (int tile = 0; tile < Tiles; ++tile) {
-      const int mine = tile * kTileQueries + row_;
-      const auto* query =
-          reinterpret_cast<const std::byte*>(job.query(rows.sequence.first_query + rows.query(mine), rows.head(mine)));
+      loaded[tile] = row(tile * kTileQueries + threadIdx.x % simt::kLanes / 4);
 #pragma unroll
-      for (int octet = 0; octet < 2 * kSlabs; ++octet) {
-        queries_[tile][octet] = rows.has(mine) ? simt::load<kv::Octet>(query, key_octet(octet)) : kv::Octet{};
-      }
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        last_seen_[tile][side] = rows.sequence.position(rows.query(tile * kTileQueries + 2 * column_ + side));
-        first_seen_[tile][side] = job.first_seen(last_seen_[tile][side]);
-        peaks_[tile][side] = kv::PartialAttention{}.peak;
-      }
+      for (int side = 0; side < 2; ++side) scored[tile][side] = row(tile * kTileQueries + threadIdx.x % 4 * 2 + side);
     }
   }
+};
 
-  /// `head` is one head of the page that starts at `position`. `planes` has room for the corrections of both its
-  /// sheets, and holds zeros before and after.
-  __device__ __forceinline__ void add_page(const std::byte* head, std::byte* planes, int position) {
-    constexpr kv::PageShape kShape{HeadSize};
-    const Sheet keys = kShape.sheet(head, 0);
-    const Sheet values = kShape.sheet(head, 1);
-    std::byte* value_plane = planes + kShape.correction_bytes();
-    const int first_lost = min(kv::expand_corrections(keys, kShape, job_.cache.pool, planes),
-                               kv::expand_corrections(values, kShape, job_.cache.pool, value_plane));
-    __syncwarp();
-    float products[Tiles][2][4] = {};
-    multiply_keys(keys, planes, products);
-    Word weights[Tiles][2];
-#pragma unroll
-    for (int tile = 0; tile < Tiles; ++tile) weigh(tile, products[tile], position, first_lost, weights[tile]);
-    add_values(values, value_plane, position, first_lost, weights);
-    __syncwarp();
-    kv::clear_plane(planes, 2 * kShape.correction_bytes());
-  }
+/// 2 to the power of `exponent`. Unlike `exp2f`, it spends no instructions on subnormal results, which it makes zero.
+__device__ __forceinline__ float power_of_two(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
 
-  __device__ __forceinline__ void write_results(float* results, bool is_valid) const {
+/// The warps of a head's slices are one block. Each has only its own channels' part of a score, so they add them up.
+template <int Slices, int Tiles>
+class ScoreExchange {
+ public:
+  /// Two buffers take turns, so that one barrier for each page is enough.
+  static constexpr int kBytes = Slices > 1 ? 2 * Slices* Tiles* simt::kLanes * sizeof(float4) : 0;
+
+  __device__ explicit ScoreExchange(std::byte* memory) : parts_(reinterpret_cast<float4*>(memory)) {}
+
+  /// Every warp adds in the same order, and so gets the same bits.
+  __device__ __forceinline__ void add_up(float (&products)[Tiles][4]) {
+    if constexpr (Slices > 1) {
+      float4* parts = parts_ + turn_ * Tiles * Slices * simt::kLanes;
+      turn_ ^= 1;
 #pragma unroll
-    for (int query = 0; query < 2 * Tiles; ++query) {
-      const int tile = query / 2;
-      const int side = query % 2;
-      float* result = results + (tile * kTileQueries + 2 * column_ + side) * kResultFloats;
-#pragma unroll
-      for (int pair = 0; pair < 4 * kSlabs; ++pair) {
-        const int channel = pair / 4 * kv::kSlabChannels + 8 * row_ + pair % 4 * 2;
-        result[channel] = sums_[tile][pair][side];
-        result[channel + 1] = sums_[tile][pair][2 + side];
+      for (int tile = 0; tile < Tiles; ++tile) {
+        const float* own = products[tile];
+        parts[tile * Slices * simt::kLanes + threadIdx.x] = {own[0], own[1], own[2], own[3]};
       }
-      float weight = weights_[tile][side];
+      __syncthreads();
 #pragma unroll
-      for (int lanes = 4; lanes < simt::kLanes; lanes *= 2) weight += __shfl_xor_sync(~0U, weight, lanes);
-      if (row_ == 0) {
-        result[HeadSize] = peaks_[tile][side];
-        result[HeadSize + 1] = is_valid ? weight : NAN;
+      for (int tile = 0; tile < Tiles; ++tile) {
+        float4 sum = parts[tile * Slices * simt::kLanes + threadIdx.x % simt::kLanes];
+#pragma unroll
+        for (int slice = 1; slice < Slices; ++slice) {
+          const float4 part = parts[(tile * Slices + slice) * simt::kLanes + threadIdx.x % simt::kLanes];
+          sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+        }
+        products[tile][0] = sum.x;
+        products[tile][1] = sum.y;
+        products[tile][2] = sum.z;
+        products[tile][3] = sum.w;
       }
     }
   }
 
  private:
-  /// A lane has two neighbouring octets of each slab of a key. Any order of channels will do that the queries share.
-  [[nodiscard]] __device__ __forceinline__ int key_octet(int index) const {
-    return index / 2 * 8 + 2 * column_ + index % 2;
+  float4* parts_;
+  int turn_ = 0;
+};
+
+/// Both products are transposed, so that the few queries are their narrow side: scores are K Qᵀ, and sums are Vᵀ Pᵀ.
+/// Lane 4 x `row` + `column` has the queries 2 x `column` and the next of each tile, in both. It has their scores for
+/// the tokens `row` and `row` + 8, and their sums for octet `row` of each slab.
+template <int KeyChannels, int ValueChannels, int Tiles>
+class WarpAttention {
+  using Word = simt::Word;
+  using Sheet = kv::Sheet<const std::byte>;
+  WELTER_HOST_DEVICE static constexpr kv::HeadShape shape() { return {KeyChannels, ValueChannels}; }
+  static constexpr int kKeySlabs = shape().sheet_shape(0).slabs();
+  static constexpr int kValueSlabs = shape().sheet_shape(1).slabs();
+
+ public:
+  using Exchange = ScoreExchange<shape().slices(), Tiles>;
+
+  __device__ __forceinline__ WarpAttention(const kv::Attention& attention, const kv::SequenceView& sequence,
+                                           const LaneRows<Tiles>& rows, int slice)
+      : attention_(attention), rows_(rows), length_(sequence.length), first_position_(sequence.position(0)) {
+    constexpr kv::SheetShape kKeys = shape().sheet_shape(0);
+#pragma unroll
+    for (int tile = 0; tile < Tiles; ++tile) {
+      const QueryRow mine = rows.loaded[tile];
+      const auto* query = reinterpret_cast<const std::byte*>(
+          attention.query(sequence.first_query + mine.query, mine.head) + slice * kKeys.channels);
+      // A lane has two neighbouring octets of each slab. Any order of channels will do, if keys and queries agree.
+#pragma unroll
+      for (int index = 0; index < 2 * kKeySlabs; ++index) {
+        const bool exists = has(mine) && 2 * column_ < kKeys.slab_width(index / 2);
+        const int octet = index / 2 * 8 + 2 * column_ + index % 2;
+        queries_[tile][index] = exists ? simt::load<kv::Octet>(query, octet) : kv::Octet{};
+      }
+    }
   }
 
-  /// Each tile has two accumulators, so that a product need not wait for the one before it.
-  __device__ __forceinline__ void multiply_keys(const Sheet& keys, const std::byte* plane,
-                                                float (&products)[Tiles][2][4]) const {
+  /// `slice` is this warp's slice of the page that starts at `position`. `planes` has room for the corrections of its
+  /// sheets, and holds zeros before and after.
+  __device__ __forceinline__ void add_page(const std::byte* slice, std::byte* planes, int position,
+                                           Exchange& exchange) {
+    const Sheet keys = shape().sheet(slice, 0);
+    const Sheet values = shape().sheet(slice, 1);
+    std::byte* value_plane = shape().is_latent() ? planes : planes + keys.shape.correction_bytes();
+    const int first_lost = expand_corrections(keys, values, planes, value_plane);
+    // On most pages every query sees every token, and nothing is lost.
+    const bool is_masked = first_lost < kv::kPageTokens || position + kv::kPageTokens > first_position_ + 1 ||
+                           position < attention_.first_seen(length_ - 1);
+    const Word unwanted = is_masked ? hide_unwanted(values.shape, value_plane, position, first_lost) : 0;
+    __syncwarp();
+    float scores[Tiles][4];
+    multiply_keys(keys, planes, scores);
+    if (first_lost < kv::kPageTokens) mark_lost(first_lost, scores);
+    exchange.add_up(scores);
+    scale(scores);
+    if (is_masked) mask(position, scores);
+    Word weights[Tiles][2];
+    weigh(scores, weights);
+    add_values(values, value_plane, unwanted, weights);
+    __syncwarp();
+    kv::clear_plane(planes, shape().correction_bytes());
+  }
+
+  /// Calls `write(row, softmax, sums)` for each of this lane's queries. `sums(scale, store)` then calls
+  /// `store(channel, values)` for each of the lane's octets of the slice.
+  template <class Write>
+  __device__ __forceinline__ void for_each_result(const Write& write) const {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
+    for (int query = 0; query < 2 * Tiles; ++query) {
+      const int tile = query / 2;
+      const int side = query % 2;
+      kv::Softmax softmax = softmaxes_[tile][side];
+#pragma unroll
+      for (int lanes = 4; lanes < simt::kLanes; lanes *= 2) {
+        softmax.weight += __shfl_xor_sync(~0U, softmax.weight, lanes);
+      }
+      if (!has(rows_.scored[tile][side])) continue;
+      write(rows_.scored[tile][side], softmax, [&](float scale, const auto& store) {
+#pragma unroll
+        for (int slab = 0; slab < kValueSlabs; ++slab) {
+          float values[8];
+#pragma unroll
+          for (int at = 0; at < 8; ++at) values[at] = sums_[tile][4 * slab + at / 2][at % 2 * 2 + side] * scale;
+          if (row_ < shape().sheet_shape(1).slab_width(slab)) store(slab * kv::kSlabChannels + 8 * row_, values);
+        }
+      });
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ bool has(QueryRow row) const {
+    return row.query < min(length_ - first_position_, attention_.query_tokens);
+  }
+
+  /// Returns the first token that either sheet has lost.
+  __device__ __forceinline__ int expand_corrections(const Sheet& keys, const Sheet& values, std::byte* key_plane,
+                                                    std::byte* value_plane) const {
+    // Half the lanes take the keys' patches and half the values', two each. Most of them find none.
+    const bool has_values = row_ >= 4;
+    const kv::SheetShape mine = has_values ? values.shape : keys.shape;
+    const int pair = threadIdx.x % (simt::kLanes / 2);
+    const bool has_pair =
+        2 * pair < (has_values ? values.shape.patches() : keys.shape.patches()) && !(has_values && shape().is_latent());
+    const Word patches = has_pair ? simt::load<Word>(has_values ? values.patches : keys.patches, pair) : 0;
+    if ((simt::load<int>(keys.link) | simt::load<int>(values.link)) != 0) {
+      const int first_lost = kv::expand_corrections(keys, attention_.cache.pool, key_plane);
+      if constexpr (shape().is_latent()) return first_lost;
+      return min(first_lost, kv::expand_corrections(values, attention_.cache.pool, value_plane));
+    }
+    if (patches != 0) {
+      kv::apply_patch(patches & 0xffff, mine, has_values ? value_plane : key_plane);
+      kv::apply_patch(patches >> 16, mine, has_values ? value_plane : key_plane);
+    }
+    return kv::kPageTokens;
+  }
+
+  /// A token that no query sees, or that is lost, may hold anything, and 0 x NaN is NaN. Without its corrections and
+  /// its base it is finite. This clears the corrections, and returns a bit for each such token.
+  __device__ __forceinline__ Word hide_unwanted(kv::SheetShape values, std::byte* plane, int position,
+                                                int first_lost) const {
+    const int token = threadIdx.x % kv::kPageTokens;
+    const bool is_unwanted =
+        position + token < attention_.first_seen(first_position_) || position + token >= length_ || token >= first_lost;
+    __syncwarp();
+#pragma unroll
+    for (int slab = 0; slab < kValueSlabs; ++slab) {
+#pragma unroll
+      for (int octet = 0; octet < values.slab_width(slab); octet += 2) {
+        if (is_unwanted) simt::store(plane, values.octet_index(token, slab, octet) / 2, simt::Words<2>{});
+      }
+    }
+    return __ballot_sync(~0U, is_unwanted);
+  }
+
+  __device__ __forceinline__ void multiply_keys(const Sheet& keys, const std::byte* plane,
+                                                float (&products)[Tiles][4]) const {
+    // Each tile has two accumulators, so that a product need not wait for the one before it.
+    float chains[Tiles][2][4] = {};
+#pragma unroll
+    for (int slab = 0; slab < kKeySlabs; ++slab) {
+      // Past the end of a narrow slab the queries are zeros, and any key is finite without base or corrections.
+      const bool exists = keys.shape.slab_width(slab) == 8 || 2 * column_ < keys.shape.slab_width(slab);
       kv::Octet octets[2][2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int token = row_ + 8 * half;
-        const simt::RowPalette palette = kv::palette_from(simt::load<std::uint8_t>(keys.bases, token));
-        const int both = (kv::octet_index(row_, 2 * column_) + kv::octet_index(8 * half, 8 * slab)) / 2;
+        const Word bases = exists ? kv::spread(simt::load<std::uint8_t>(keys.bases, row_ + 8 * half)) : 0;
+        const int both = (keys.shape.octet_index(row_, slab, exists ? 2 * column_ : 0) >> 1) +
+                         4 * half * keys.shape.slab_width(slab);
         const auto low = simt::load<simt::Words<4>>(keys.low, both);
         const auto codes = simt::load<simt::Words<2>>(keys.codes, both);
-        const auto corrections = simt::load<simt::Words<2>>(plane, both);
-        octets[half][0] = kv::unpack_octet({{{low[0], low[1]}}, codes[0], corrections[0]}, palette);
-        octets[half][1] = kv::unpack_octet({{{low[2], low[3]}}, codes[1], corrections[1]}, palette);
+        const auto corrections = exists ? simt::load<simt::Words<2>>(plane, both) : simt::Words<2>{};
+        octets[half][0] = kv::unpack_octet({{{low[0], low[1]}}, codes[0], corrections[0]}, bases);
+        octets[half][1] = kv::unpack_octet({{{low[2], low[3]}}, codes[1], corrections[1]}, bases);
       }
 #pragma unroll
       for (int quad = 0; quad < 4; ++quad) {
@@ -127,64 +243,101 @@ class WarpAttention {
                                  octets[1][octet][pair + 1]};
 #pragma unroll
         for (int tile = 0; tile < Tiles; ++tile) {
-          ptx::mma(products[tile][quad % 2], operand, &queries_[tile][2 * slab + octet][pair]);
+          ptx::mma(chains[tile][quad % 2], operand, &queries_[tile][2 * slab + octet][pair]);
         }
       }
     }
+#pragma unroll
+    for (int at = 0; at < 4 * Tiles; ++at) {
+      const auto& chain = chains[at / 4];
+      products[at / 4][at % 4] = chain[0][at % 4] + chain[1][at % 4];
+    }
   }
 
-  /// One step of the running softmax. `operand` gets the page's weights as the next product takes them.
-  __device__ __forceinline__ void weigh(int tile, const float (&products)[2][4], int position, int first_lost,
-                                        Word (&operand)[2]) {
-    const float lost_score = job_.cache.hides_losses ? -INFINITY : NAN;
-    float scores[4];
+  /// The token in the page that an element of a tile of scores belongs to.
+  [[nodiscard]] __device__ __forceinline__ int token_at(int element) const { return row_ + element % 4 / 2 * 8; }
+
+  __device__ __forceinline__ void mark_lost(int first_lost, float (&products)[Tiles][4]) const {
 #pragma unroll
-    for (int index = 0; index < 4; ++index) scores[index] = job_.score(products[0][index] + products[1][index]);
-#pragma unroll
-    for (int index = 0; index < 4; ++index) {
-      const int token = row_ + index / 2 * 8;
-      const bool is_seen =
-          position + token >= first_seen_[tile][index % 2] && position + token <= last_seen_[tile][index % 2];
-      scores[index] = !is_seen ? -INFINITY : token < first_lost ? scores[index] : lost_score;
+    for (int at = 0; at < 4 * Tiles; ++at) {
+      if (token_at(at) >= first_lost) products[at / 4][at % 4] = attention_.cache.hides_losses ? 0 : NAN;
     }
+  }
+
+  __device__ __forceinline__ void scale(float (&scores)[Tiles][4]) const {
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      float peak = fmaxf(peaks_[tile][side], fmaxf(scores[side], scores[2 + side]));
+    for (int at = 0; at < 4 * Tiles; ++at) scores[at / 4][at % 4] *= attention_.product_scale;
+    if (attention_.soft_cap == 0) return;
+#pragma unroll
+    for (int at = 0; at < 4 * Tiles; ++at) scores[at / 4][at % 4] = attention_.capped(scores[at / 4][at % 4]);
+  }
+
+  __device__ __forceinline__ void mask(int position, float (&scores)[Tiles][4]) const {
+    const auto window = attention_.window > 0 ? static_cast<unsigned>(attention_.window) : 1U << 31;
+#pragma unroll
+    for (int at = 0; at < 4 * Tiles; ++at) {
+      // A later token's age is negative, and so larger than any window when it is read as unsigned.
+      const int age = first_position_ + rows_.scored[at / 4][at % 2].query - (position + token_at(at));
+      if (static_cast<unsigned>(age) >= window) scores[at / 4][at % 4] = -INFINITY;
+    }
+  }
+
+  /// One step of the online softmax. `operands` gets the page's weights as the next product takes them.
+  __device__ __forceinline__ void weigh(const float (&scores)[Tiles][4], Word (&operands)[Tiles][2]) {
+    bool has_new_peak = false;
+#pragma unroll
+    for (int at = 0; at < 4 * Tiles; ++at) has_new_peak |= scores[at / 4][at % 4] > softmaxes_[at / 4][at % 2].peak;
+    if (__any_sync(~0U, has_new_peak)) raise_peaks(scores);  // After the first pages, this is rare.
+#pragma unroll
+    for (int tile = 0; tile < Tiles; ++tile) {
+      float weights[4];
+#pragma unroll
+      for (int at = 0; at < 4; ++at) weights[at] = power_of_two(scores[tile][at] - softmaxes_[tile][at % 2].peak);
+#pragma unroll
+      for (int side = 0; side < 2; ++side) softmaxes_[tile][side].weight += weights[side] + weights[2 + side];
+      operands[tile][0] = ptx::transposed(ptx::round_pair(weights[0], weights[1]));
+      operands[tile][1] = ptx::transposed(ptx::round_pair(weights[2], weights[3]));
+    }
+  }
+
+  __device__ __forceinline__ void raise_peaks(const float (&scores)[Tiles][4]) {
+#pragma unroll
+    for (int query = 0; query < 2 * Tiles; ++query) {
+      const int tile = query / 2;
+      const int side = query % 2;
+      kv::Softmax& softmax = softmaxes_[tile][side];
+      float peak = fmaxf(softmax.peak, fmaxf(scores[tile][side], scores[tile][2 + side]));
 #pragma unroll
       for (int lanes = 4; lanes < simt::kLanes; lanes *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0U, peak, lanes));
-      const float shrink = exp2f(peaks_[tile][side] - peak);
-      peaks_[tile][side] = peak;
-      scores[side] = exp2f(scores[side] - peak);
-      scores[2 + side] = exp2f(scores[2 + side] - peak);
-      weights_[tile][side] = weights_[tile][side] * shrink + (scores[side] + scores[2 + side]);
+      const float shrink = power_of_two(softmax.peak - peak);
+      softmax = {peak, softmax.weight * shrink};
 #pragma unroll
-      for (int pair = 0; pair < 4 * kSlabs; ++pair) {
+      for (int pair = 0; pair < 4 * kValueSlabs; ++pair) {
         sums_[tile][pair][side] *= shrink;
         sums_[tile][pair][2 + side] *= shrink;
       }
     }
-    operand[0] = ptx::transposed(ptx::round_pair(scores[0], scores[1]));
-    operand[1] = ptx::transposed(ptx::round_pair(scores[2], scores[3]));
   }
 
-  __device__ __forceinline__ void add_values(const Sheet& values, const std::byte* plane, int position, int first_lost,
+  __device__ __forceinline__ void add_values(const Sheet& values, const std::byte* plane, Word unwanted,
                                              const Word (&weights)[Tiles][2]) {
-    simt::RowPalette palettes[4];
+    Word bases[4];
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
-      // A token that no query sees may hold anything, and 0 x NaN is NaN. With a palette of zeros it is finite.
-      const int token = 2 * column_ + index % 2 + index / 2 * 8;
-      const bool is_wanted = position + token >= begin_ && position + token < end_ && token < first_lost;
-      const simt::RowPalette palette = kv::palette_from(simt::load<std::uint8_t>(values.bases, token));
-      palettes[index] = {{is_wanted ? palette[0] : 0, is_wanted ? palette[1] : 0}};
+      const int offset = index % 2 + index / 2 * 8;
+      const bool is_wanted = (unwanted >> 2 * column_ & 1 << offset) == 0;
+      bases[index] = is_wanted ? kv::spread(simt::load<std::uint8_t>(values.bases, 2 * column_ + offset)) : 0;
     }
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
+    for (int slab = 0; slab < kValueSlabs; ++slab) {
+      // Past the end of a narrow slab a lane reads the last octet again, and its sums are never written.
+      const int width = values.shape.slab_width(slab);
+      const int octet = width == 8 ? row_ : min(row_, width - 1);
       kv::Octet octets[4];
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
-        const int at = kv::octet_index(2 * column_ + index % 2, row_) + kv::octet_index(index / 2 * 8, 8 * slab);
-        octets[index] = kv::unpack_octet(kv::load_octet(values, plane, at), palettes[index]);
+        const int at = values.shape.octet_index(2 * column_ + index % 2, slab, octet) + index / 2 * 8 * width;
+        octets[index] = kv::unpack_octet(kv::load_octet(values, plane, at), bases[index]);
       }
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
@@ -198,17 +351,15 @@ class WarpAttention {
     }
   }
 
-  const kv::AttentionJob& job_;
+  const kv::Attention& attention_;
+  const LaneRows<Tiles>& rows_;
   const int row_ = threadIdx.x % simt::kLanes / 4;
   const int column_ = threadIdx.x % 4;
-  const int begin_;  ///< The tokens that any of the sequence's queries sees.
-  const int end_;
-  kv::Octet queries_[Tiles][2 * kSlabs];
-  int first_seen_[Tiles][2];
-  int last_seen_[Tiles][2];
-  float peaks_[Tiles][2];
-  float weights_[Tiles][2] = {};  ///< Over this lane's tokens alone.
-  float sums_[Tiles][4 * kSlabs][4] = {};
+  const int length_;
+  const int first_position_;  ///< The position of the sequence's first query.
+  kv::Octet queries_[Tiles][2 * kKeySlabs];
+  kv::Softmax softmaxes_[Tiles][2];  ///< Each weight is over this lane's tokens alone.
+  float sums_[Tiles][4 * kValueSlabs][4] = {};
 };
 
 }  // namespace welter::cuda

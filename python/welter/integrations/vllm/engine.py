@@ -19,7 +19,4 @@ def configure(engine: Any) -> None:
     if pool_fraction_of(engine) is not None:
         limits.check_engine(engine)
         workers.insert(0, f"{__package__}.cache.worker.PackedWorker")
-        scheduler = engine.scheduler_config.scheduler_cls or engine.scheduler_config.get_scheduler_cls()
-        name = scheduler if isinstance(scheduler, str) else f"{scheduler.__module__}.{scheduler.__qualname__}"
-        engine.scheduler_config.scheduler_cls = mixins.name_of(f"{__package__}.cache.scheduler.PackedScheduler", name)
     engine.parallel_config.worker_cls = mixins.name_of(*workers, engine.parallel_config.worker_cls)

@@ -1,6 +1,6 @@
 """Names for classes that put Welter's mixins before the class which the platform or the user has chosen.
 
-vLLM takes its worker and its scheduler by name, and imports them in other processes. So a name here lists the classes,
+vLLM takes its worker by name, and imports it in other processes. So a name here lists the classes,
 and looking it up in this module builds their subclass.
 """
 

@@ -68,14 +68,14 @@ def _check_features(engine: Any) -> None:
         # It needs that mode, in the releases that have one.
         "the weight transfer sharded_rdt": transfer == "sharded_rdt" and hasattr(envs, "VLLM_RELOAD_MODE"),
         # It runs a step without calling the worker, which is where CUDA graphs are captured again after a reload.
-        "the older Ray executor (VLLM_USE_RAY_V2_EXECUTOR_BACKEND=0)": _has_older_ray_executor(engine),
+        "the older Ray executor (VLLM_USE_RAY_V2_EXECUTOR_BACKEND=0)": has_older_ray_executor(engine),
     }
     for name, is_on in features.items():
         if is_on:
             refuse(name)
 
 
-def _has_older_ray_executor(engine: Any) -> bool:
+def has_older_ray_executor(engine: Any) -> bool:
     """Only vLLM 0.32 has it. An executor is given by a short name, by a qualified name, or as a class."""
     executor = engine.parallel_config.distributed_executor_backend
     if executor == "ray":

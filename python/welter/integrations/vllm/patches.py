@@ -122,21 +122,3 @@ def choose_attention_backend(choose: Callable[[Any, Any], Any]) -> None:
         return choose(backend, attn_selector_config) or fall_back(backend, attn_selector_config, **options)
 
     selector._cached_get_attn_backend = get_backend
-
-
-def extend_block_pool(block_pool: Any, mixin: type) -> Any:
-    """The packed cache must hear of blocks that are taken and freed, and a scheduler cannot choose its pool's class."""
-    block_pool.__class__ = type(type(block_pool).__name__, (mixin, type(block_pool)), {})
-    return block_pool
-
-
-def report_block_copies(manager: Any, report: Callable[[int, list[Any]], None]) -> None:
-    """The packed cache must know the group of layers of each block that is copied, and a step's output omits it."""
-    take = manager.take_pending_cow_copies
-
-    def take_and_report() -> list[Any]:
-        if copies := take():
-            report(manager.kv_cache_group_id, copies)
-        return copies
-
-    manager.take_pending_cow_copies = take_and_report

@@ -13,7 +13,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, Atte
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from welter import _core
-from welter.integrations.vllm.cache.batch import Batch, Call, Run, scratch_pages
+from welter.integrations.vllm.cache.batch import Batch, Call, Paged, Run, scratch_pages
 from welter.integrations.vllm.cache.dense import dense_attention
 from welter.integrations.vllm.cache.limits import refuse, refuse_any
 from welter.integrations.vllm.cache.store import Store
@@ -43,6 +43,10 @@ class PackedBackend(AttentionBackend):
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         return (KVCacheLayout.LBHNC,)
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
@@ -119,14 +123,22 @@ class PackedAttention(AttentionImpl):
             return self._rehearse(output)
         cache, queue = self.cache_of(kv_cache), queue_on(query.device)
         # This conversion comes before the append, so that PDL can overlap the append with attention.
-        sinks = self.sinks.float() if self.sinks is not None and attn_metadata.decodes else None
+        sinks = self.sinks.float() if self.sinks is not None and attn_metadata.paged else None
         slots = get_forward_context().slot_mapping.get(layer.layer_name)
+        appended = None
         if self.has_own_keys and slots is not None:
             key, value = _with_dense_tokens(key), _with_dense_tokens(value)
-            tokens = min(slots.shape[0], key.shape[0])
-            cache.append(key.data_ptr(), value.data_ptr(), slots.data_ptr(), tokens, queue, *_strides(key, value))
-        if attn_metadata.decodes:
-            self._attend_to_pages(cache, queue, attn_metadata, _with_dense_tokens(query), sinks, output)
+            addresses = (key.data_ptr(), value.data_ptr(), slots.data_ptr())
+            appended = _core.KvTokens(*addresses, min(slots.shape[0], key.shape[0]), *_strides(key, value))
+            if not attn_metadata.appends_inside:
+                cache.append(appended, queue)
+                appended = None
+        for paged in attn_metadata.paged:
+            query = _with_dense_tokens(query)
+            attention = self._attention_of(attn_metadata, paged, query, sinks, output)
+            workspace_bytes = cache.workspace_bytes(attention, cuda_index(query.device))
+            workspace = query.new_empty(workspace_bytes, dtype=torch.uint8)
+            cache.attend(attention, workspace.data_ptr(), workspace_bytes, queue, appended)
         for run in attn_metadata.runs(self._window, self.has_own_keys) if attn_metadata.has_prompts else ():
             if (call := run.calls[0]).pages is None:
                 fresh = (query[run.tokens], key[run.tokens], value[run.tokens])
@@ -135,28 +147,27 @@ class PackedAttention(AttentionImpl):
                 self._attend_to_context(cache, queue, run, query[run.tokens], output[run.tokens])
         return output
 
-    def _attend_to_pages(
-        self, cache: _core.KvCache, queue: _core.Queue, batch: Batch, query: Tensor, sinks: Tensor | None, out: Tensor
-    ) -> None:
-        attention = _core.KvAttention(
+    def _attention_of(
+        self, batch: Batch, paged: Paged, query: Tensor, sinks: Tensor | None, out: Tensor
+    ) -> _core.KvAttention:
+        table_pages, first_bytes = batch.table.stride(0), 4 * paged.first
+        return _core.KvAttention(
             query.data_ptr(),
             out.data_ptr(),
             self.num_heads,
-            batch.decodes,
-            batch.table.data_ptr(),
-            batch.table.stride(0),
-            batch.lengths.data_ptr(),
-            batch.decoded_queries,
+            paged.sequences,
+            batch.table.data_ptr() + first_bytes * table_pages,
+            table_pages,
+            batch.lengths.data_ptr() + first_bytes,
+            paged.query_tokens,
             self.scale,
             self._window,
-            query_starts=batch.starts.data_ptr(),
+            batch.splits,
+            query_starts=batch.starts.data_ptr() + first_bytes,
             query_stride=_strides(query)[0],
             soft_cap=self._soft_cap,
             sinks=0 if sinks is None else sinks.data_ptr(),
         )
-        workspace_bytes = cache.workspace_bytes(attention, cuda_index(query.device))
-        workspace = query.new_empty(workspace_bytes, dtype=torch.uint8)
-        cache.attend(attention, workspace.data_ptr(), workspace_bytes, queue)
 
     def _attend_to_context(
         self, cache: _core.KvCache, queue: _core.Queue, run: Run, query: Tensor, out: Tensor

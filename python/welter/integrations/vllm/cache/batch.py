@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+from vllm import envs
 
 from welter.integrations.vllm.cache.store import sent_to
 from welter.torch.pages import PAGE_TOKENS
@@ -33,21 +34,37 @@ class Run(NamedTuple):
     calls: list[Call]
 
 
+class Paged(NamedTuple):
+    """Neighbouring sequences that attend straight from the pages."""
+
+    first: int
+    sequences: int
+    query_tokens: int  # The most that one of them has.
+
+
 class Batch:
     """vLLM's metadata for one group of layers in one step. It puts the sequences with few queries first."""
 
     def __init__(self, common: Any, most_decoded_queries: int, engine: Any) -> None:
         self.table, self.lengths, self.starts = common.block_table_tensor, common.seq_lens, common.query_start_loc
-        self.decodes, self.decoded_queries = common.num_reqs, max(int(common.max_query_len), 1)
-        self.has_prompts = self.decoded_queries > most_decoded_queries
+        longest = max(int(common.max_query_len), 1)
+        # With one split, a token's result depends neither on the batch nor on how its prompt was cut into chunks.
+        self.splits = int(envs.VLLM_BATCH_INVARIANT)
+        self.paged, self.has_prompts = [Paged(0, common.num_reqs, longest)], longest > most_decoded_queries
+        # A sequence that reads a prefix which another is just completing needs that one's append to have ended.
+        shares_pages = common.num_reqs > 1 and engine.cache_config.enable_prefix_caching
+        self.appends_inside = longest == 1 and not shares_pages and engine.speculative_config is None
         if not self.has_prompts:
             return
         self._engine = engine
         self._starts = common.query_start_loc_cpu[: common.num_reqs + 1].numpy().copy()
         self._queries = np.diff(self._starts)
         self._contexts = np.maximum(common.seq_lens_cpu_upper_bound[: common.num_reqs].numpy() - self._queries, 0)
-        self.decodes = int(np.argmax(self._queries > most_decoded_queries))
-        self.decoded_queries = int(self._queries[: self.decodes].max(initial=1))
+        self._decodes = decodes = int(np.argmax(self._queries > most_decoded_queries))
+        self.paged = [Paged(0, decodes, int(self._queries[:decodes].max(initial=1)))] if decodes else []
+        if self.splits:
+            self.paged.append(Paged(decodes, common.num_reqs - decodes, longest))
+            self.has_prompts = False
         self._runs: dict[tuple[int, bool], list[Run]] = {}
 
     def runs(self, window: int, has_own_keys: bool) -> list[Run]:
@@ -59,9 +76,9 @@ class Batch:
     def _plan(self, window: int, has_own_keys: bool) -> Iterator[Run]:
         """New prompts that lie between two with context are decoded too, since a call costs more than that."""
         end = len(self._queries)
-        paged = self.decodes + np.flatnonzero((self._contexts[self.decodes :] > 0) | (not has_own_keys))
+        paged = self._decodes + np.flatnonzero((self._contexts[self._decodes :] > 0) | (not has_own_keys))
         first_paged, end_paged = (int(paged[0]), int(paged[-1]) + 1) if len(paged) else (end, end)
-        for first, last in ((self.decodes, first_paged), (end_paged, end)):
+        for first, last in ((self._decodes, first_paged), (end_paged, end)):
             if self._starts[first] < self._starts[last]:
                 yield self._run(first, last, [self._fresh(first, last)])
         if len(paged):

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
-from vllm import envs
 from vllm.v1.attention.backend import AttentionType
-from vllm.v1.core.sched.scheduler import Scheduler
 
 from welter import Error
+from welter.integrations.vllm.options import has_older_ray_executor
 
-HEAD_SIZES = (64, 128, 256)
+HEAD_SIZES = (64, 80, 96, 128, 192, 256)  # Prompts go to FlashAttention, which takes no wider head.
 UNCACHED_ATTENTION = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
 
@@ -38,17 +37,12 @@ def check_engine(engine: Any) -> None:
             "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
             "KV connectors or offloading": transfer is not None and transfer.is_kv_transfer_instance,
             "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
-            # Only the last stage answers the scheduler, which must hear of every pool.
-            "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-            "--distributed-executor-backend ray": parallel.distributed_executor_backend == "ray",
+            # It runs a step without calling the worker, which is where the pool gets its room.
+            "the older Ray executor (VLLM_USE_RAY_V2_EXECUTOR_BACKEND=0)": has_older_ray_executor(engine),
             "--enable-dbo or --ubatch-size": parallel.use_ubatching,
             "--enable-elastic-ep": parallel.enable_elastic_ep,
             # These write to the cache from outside its layers.
             f"speculation by {drafting}": drafting in ("dflash", "dspark"),
-            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
-            "a --scheduler-cls that does not extend vLLM's": not issubclass(
-                engine.scheduler_config.get_scheduler_cls(), Scheduler
-            ),
         }
     )
 
@@ -60,7 +54,7 @@ def check_attention(asked: Any, chosen_backend: Any) -> None:
             "--attention-backend": chosen_backend is not None,
             "MLA": asked.use_mla,
             "sparse attention": asked.use_sparse,
-            f"heads of {asked.head_size}: it takes 64, 128 or 256": asked.head_size not in HEAD_SIZES,
+            f"heads of {asked.head_size}: it takes {HEAD_SIZES}": asked.head_size not in HEAD_SIZES,
             f"a model of {asked.dtype}: it holds BF16": asked.dtype != torch.bfloat16,
             f"--kv-cache-dtype {asked.kv_cache_dtype}": asked.kv_cache_dtype not in (None, "auto", "bfloat16"),
             "cross-attention": asked.attn_type != AttentionType.DECODER,

@@ -12,6 +12,7 @@ from vllm.utils import torch_utils
 
 from welter import _core
 from welter.integrations.vllm.cache.limits import refuse
+from welter.integrations.vllm.cache.pool import Pool, entry_bytes_of
 from welter.torch.native import queue_on
 from welter.torch.pages import PAGE_TOKENS
 
@@ -25,29 +26,29 @@ class Store:
     """Layers of one head size share a pool, since outliers gather in a few of them."""
 
     def __init__(self, layers: Iterable[Any], pool_fraction: float, device: torch.device) -> None:
-        self._device = device
-        page_bytes: Counter[int] = Counter()
+        self._pool_fraction, self._device = pool_fraction, device
+        # Of one page in each layer.
+        self._page_bytes = 0
+        self._page_sheets: Counter[int] = Counter()
         for layer in layers:
-            page_bytes[layer.head_size] += _core.kv_page_bytes(layer.num_kv_heads, layer.head_size)
-        self._entries_per_byte = {
-            size: pool_fraction * size_bytes / page_bytes.total() / (_core.kv_page_bytes(1, size) / 2)
-            for size, size_bytes in page_bytes.items()
-        }
+            self._page_bytes += _core.kv_page_bytes(layer.num_kv_heads, layer.head_size)
+            self._page_sheets[layer.head_size] += _core.kv_page_sheets(layer.num_kv_heads, layer.head_size)
         self.allocate_pools(0)  # vLLM measures its graphs on a stand-in cache, to which it writes nothing.
 
     def pages_bytes_within(self, budget_bytes: int) -> int:
-        entry_bytes = {size: _core.kv_pool_bytes(size, 1) - _core.kv_pool_bytes(size, 0) for size in self.pools}
-        ratio = sum(entries * entry_bytes[size] for size, entries in self._entries_per_byte.items())
-        return int((budget_bytes - sum(_core.kv_pool_bytes(size, 1) for size in self.pools)) / (1 + ratio))
+        pool_bytes = self._pool_fraction * sum(
+            count * entry_bytes_of(size) for size, count in self._page_sheets.items()
+        )
+        rounding_bytes = sum(2 * entry_bytes_of(size) for size in self.pools)
+        return int((budget_bytes - rounding_bytes) / (1 + pool_bytes / self._page_bytes))
 
     def allocate_pools(self, pages_bytes: int) -> None:
-        self.entries = {size: math.ceil(per_byte * pages_bytes) for size, per_byte in self._entries_per_byte.items()}
-        self.pools = {
-            size: torch.zeros(_core.kv_pool_bytes(size, entries), dtype=torch.uint8, device=self._device)
-            for size, entries in self.entries.items()
-        }
-        self._counts = [pool[:16].view(torch.int64) for pool in self.pools.values()]
-        self._caches: dict[tuple[int, ...], _core.KvCache] = {}
+        self.pools: dict[int, Pool] = {}
+        for size, sheets in self._page_sheets.items():
+            entries = math.ceil(self._pool_fraction * sheets * pages_bytes / self._page_bytes)
+            most_sheets = _core.kv_page_sheets(1, size) * pages_bytes // _core.kv_page_bytes(1, size)
+            self.pools[size] = Pool(size, entries, most_sheets, self._device)
+        self._caches: dict[tuple[int, ...], tuple[Pool, _core.KvCache]] = {}
 
     def cache_of(self, pages: Tensor, head_size: int) -> _core.KvCache:
         """Layers whose pages lie in the same memory get one cache, so that each frees the entries that others left."""
@@ -57,28 +58,23 @@ class Store:
             if pages.shape[2] != PAGE_TOKENS or not pages.is_contiguous():
                 refuse("layers whose pages vLLM pads to one size")
             pool = self.pools[head_size]
-            memory = (pages.data_ptr(), pages.nbytes, pool.data_ptr(), pool.nbytes)
-            self._caches[key] = _core.KvCache(*memory, pages.shape[1], head_size, len(self._caches), hides_losses=True)
-        return self._caches[key]
+            self._caches[key] = pool, pool.cache_over(pages, head_size, len(self._caches))
+        return self._caches[key][1]
 
-    def counts(self) -> Tensor:
-        """For each pool, the entries in use and the refusals, as the device's work so far leaves them."""
-        return self._counts[0] if len(self._counts) == 1 else torch.cat(self._counts)
+    def make_room(self, pages: int) -> None:
+        """For a step that writes to this many pages in each layer."""
+        for size, pool in self.pools.items():
+            pool.make_room(pages * self._page_sheets[size])
+            for owner, cache in self._caches.values() if pool.is_due_for_sweep() else ():
+                if owner is pool:
+                    cache.sweep_pool(queue_on(self._device))
 
     def clear(self) -> None:
         for pool in self.pools.values():
-            pool.zero_()
+            pool.clear()
 
-    def release(self, caches: Iterable[_core.KvCache], block_tokens: int, blocks: Sequence[int]) -> None:
-        pages, queue = self._pages_of(blocks, block_tokens), queue_on(self._device)
-        for cache in caches:
-            cache.release_pages(pages.data_ptr(), len(pages), queue)
-
-    def copy(self, caches: Iterable[_core.KvCache], block_tokens: int, copies: Sequence[tuple[int, int]]) -> None:
-        sources, targets = (self._pages_of(blocks, block_tokens) for blocks in zip(*copies, strict=True))
+    def copy(self, caches: Iterable[_core.KvCache], block_pages: int, copies: Sequence[tuple[int, int]]) -> None:
+        pages = np.add.outer(np.array(copies).T * block_pages, np.arange(block_pages)).reshape(2, -1)
+        sources, targets = sent_to(self._device, np.ascontiguousarray(pages))
         for cache in caches:
             cache.copy_pages(sources.data_ptr(), targets.data_ptr(), len(sources), queue_on(self._device))
-
-    def _pages_of(self, blocks: Sequence[int], block_tokens: int) -> Tensor:
-        block_pages = block_tokens // PAGE_TOKENS
-        return sent_to(self._device, np.add.outer(np.array(blocks) * block_pages, np.arange(block_pages)).ravel())

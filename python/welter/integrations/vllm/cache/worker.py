@@ -1,21 +1,18 @@
-"""What a worker does for the packed cache: it makes room for the pool, obeys the scheduler, and reports to it."""
+"""What a worker does for the packed cache: it keeps room in the overflow pools, of which vLLM knows nothing."""
 
 from typing import Any
 
-import torch
 from vllm.config import get_current_vllm_config
-from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.worker_base import WorkerBase
 
 from welter import _core
 from welter.integrations.vllm import patches
 from welter.integrations.vllm.cache.backend import PackedBackend
 from welter.integrations.vllm.cache.limits import UNCACHED_ATTENTION, check_attention, refuse, refuse_any
-from welter.integrations.vllm.cache.messages import Orders, Report
 from welter.integrations.vllm.cache.store import Store
 from welter.integrations.vllm.options import logger, pool_fraction_of
+from welter.torch.pages import PAGE_TOKENS
 
 
 def _choose_backend(chosen: Any, asked: Any) -> Any:
@@ -42,44 +39,8 @@ def packed_layers(engine: Any) -> dict[str, Any]:
     return layers
 
 
-class Reading:
-    """The pools' counts after a step's forward pass, on their way to the host."""
-
-    def __init__(self, store: Store) -> None:
-        self._entries, counts = list(store.entries.values()), store.counts()
-        if get_tp_group().world_size > 1:  # Only one rank answers the scheduler. Not all transports take integers.
-            counts = get_tp_group().all_gather(counts.float(), dim=0)
-        self._counts = counts.to("cpu", non_blocking=True, copy=True)
-        self._arrival = torch.cuda.current_stream().record_event() if counts.is_cuda else None
-
-    def attach(self, output: Any) -> Any:
-        """The counts left the device before the step's tokens, so waiting for them delays nothing."""
-        if isinstance(output, AsyncModelRunnerOutput):
-            return _ReportedLater(output, self)
-        if self._arrival is not None:
-            self._arrival.synchronize()
-        pools = self._counts.view(-1, 2).tolist()
-        reports = (Report(self._entries[at % len(self._entries)], int(used)) for at, (used, _) in enumerate(pools))
-        fullest = max(reports, key=lambda report: report.fullness)
-        fullest._replace(refusals=sum(int(refusals) for _, refusals in pools)).attach(output)
-        return output
-
-
-class _ReportedLater(AsyncModelRunnerOutput):
-    def __init__(self, output: AsyncModelRunnerOutput, reading: Reading) -> None:
-        self._output, self._reading = output, reading
-
-    def get_output(self) -> Any:
-        return self._reading.attach(self._output.get_output())
-
-    def get_kv_connector_output(self) -> Any:
-        """vLLM demands this from 0.33 on."""
-        return self._output.get_kv_connector_output()
-
-
 class PackedWorker(WorkerBase):
-    _epoch = -1
-    _reading: Reading | None = None
+    _is_discarded = False
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         patches.choose_attention_backend(_choose_backend)
@@ -99,50 +60,67 @@ class PackedWorker(WorkerBase):
         super().initialize_from_config(kv_cache_config)
         self._groups = [
             # Before 0.36 a group has its block size only in its specification.
-            (getattr(group, "kv_cache_spec", group).block_size, group.layer_names)
+            (getattr(group, "kv_cache_spec", group).block_size // PAGE_TOKENS, group.layer_names)
             for group in kv_cache_config.kv_cache_groups
         ]
         for _, names in self._groups:
             self._caches_of(names)  # This may refuse a layer, which is better now than at the first request.
-        pool_mib = sum(pool.nbytes for pool in self.welter_store.pools.values()) / 2**20
+        pool_mib = sum(pool.memory.nbytes for pool in self.welter_store.pools.values()) / 2**20
         logger.info("The KV cache is packed, and its overflow pool takes %.1f MiB.", pool_mib)
 
+    def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().compile_or_warm_up_model(*args, **kwargs)
+        self.welter_store.clear()
+        return result
+
     def execute_model(self, scheduler_output: Any) -> Any:
-        if (orders := Orders.of(scheduler_output)) is None:
-            return super().execute_model(scheduler_output)
-        self._obey(orders, scheduler_output)
-        output = super().execute_model(scheduler_output)
-        # What a draft model loses after this is reported with the next step, which is the first to use its drafts.
-        self._reading = Reading(self.welter_store)
-        return self._reported(output)
+        if scheduler_output.total_num_scheduled_tokens:  # Otherwise the cache may be asleep.
+            self._prepare(scheduler_output)
+        return super().execute_model(scheduler_output)
 
-    def sample_tokens(self, grammar_output: Any) -> Any:
-        return self._reported(super().sample_tokens(grammar_output))
+    def sleep(self, *args: Any, **kwargs: Any) -> Any:
+        self._is_discarded = True
+        return super().sleep(*args, **kwargs)
 
-    def _reported(self, output: Any) -> Any:
-        if output is None or self._reading is None:
-            return output
-        reading, self._reading = self._reading, None
-        return reading.attach(output)
+    def discard(self, tags: tuple[str, ...]) -> Any:
+        result = super().discard(tags)
+        self._is_discarded |= "kv_cache" in tags
+        return result
 
-    @torch.inference_mode()
-    def _obey(self, orders: Orders, step: Any) -> None:
-        if orders.epoch != self._epoch:
-            self._epoch = orders.epoch
+    def wake_up(self, tags: list[str] | None = None) -> Any:
+        result = super().wake_up(tags)
+        if self._is_discarded and (not tags or "kv_cache" in tags):
+            self._is_discarded = False
             self.welter_store.clear()
-        done: set[_core.KvCache] = set()
-        for block_tokens, names in self._groups if orders.released else ():
-            if caches := self._caches_of(names) - done:
-                self.welter_store.release(caches, block_tokens, orders.released)
-                done |= caches
-        for group, copies in orders.copies.items():
-            block_tokens, names = self._groups[group]
-            if caches := self._caches_of(names):
-                # vLLM would copy the bytes alone, and two pages would point to the entry that one of them owns.
-                self.welter_store.copy(caches, block_tokens, copies)
+        return result
+
+    def _prepare(self, step: Any) -> None:
+        requests, drafts = len(step.num_scheduled_tokens), self.vllm_config.num_speculative_tokens
+        # A request's first token lies in one page, and every sixteen further ones, or fewer, may need another.
+        further = step.total_num_scheduled_tokens - requests + (requests * (drafts + 1) if drafts else 0)
+        copies = self._take_copies(step) if step.kv_cache_block_copies else []
+        copied_pages = sum(block_pages * len(blocks) for _, block_pages, blocks in copies)
+        self.welter_store.make_room(requests + min(further, further // PAGE_TOKENS + requests) + copied_pages)
+        for copy in copies:
+            self.welter_store.copy(*copy)
+
+    def _take_copies(self, step: Any) -> list[tuple[set[_core.KvCache], int, list[tuple[int, int]]]]:
+        """vLLM would copy a block's bytes alone, and two pages would then link to an entry that one of them owns.
+
+        A step does not say to which group of layers a copy belongs, but its target is a new block of some request.
+        """
+        tables = [request.block_ids for request in step.scheduled_new_reqs]
+        tables += filter(None, step.scheduled_cached_reqs.new_block_ids)
+        taken = []
+        for group, (block_pages, names) in enumerate(self._groups):
+            blocks = {block for table in tables for block in table[group]}
+            copies = [tuple(each) for each in step.kv_cache_block_copies if each[1] in blocks]
+            if copies and (caches := self._caches_of(names)):
+                taken.append((caches, block_pages, copies))
                 targets = {target for _, target in copies}
                 step.kv_cache_block_copies = [each for each in step.kv_cache_block_copies if each[1] not in targets]
                 step.new_block_ids_to_zero = [each for each in step.new_block_ids_to_zero or () if each not in targets]
+        return taken
 
     def _caches_of(self, names: list[str]) -> set[_core.KvCache]:
         layers = (self._packed_layers[name] for name in names if name in self._packed_layers)
