@@ -1,7 +1,9 @@
 """vLLM's engine without HTTP, compiled and graphed: a decoding step, a prompt's first token, and a full load.
 
 A step also gets the time for which the GPU is busy: where that is less, vLLM's own Python sets the pace. The full load
-is all requests at once, with prompts of 100 to 1,000 tokens and answers of 50 to 450. Other options go to vLLM.
+is all requests at once, with prompts of 100 to 1,000 tokens and answers of 50 to 450. A rollout, as in
+reinforcement learning, is 24 prompts of 400 tokens with eight answers of 300 to 1,700 tokens each. Other options go to
+vLLM.
 """
 
 import argparse
@@ -90,9 +92,10 @@ class Engine:
                 seconds = self._engine.collective_rpc("busy_seconds")[0]
         return seconds
 
-    def answer(self, requests: list[tuple[int, int]]) -> float:
-        """Seconds until prompts of these lengths have answers of these."""
-        prompts = [(self._prompt(length), tokens) for length, tokens in requests]
+    def answer(self, requests: list[tuple[int, ...]]) -> float:
+        """Seconds until all are answered. A request is the length of a prompt, and then of each answer to it."""
+        drawn = [(self._prompt(length), answers) for length, *answers in requests]
+        prompts = [(prompt, tokens) for prompt, answers in drawn for tokens in answers]
         began = time.perf_counter()
         for prompt, tokens in prompts:
             self._submit(prompt, tokens, reports=False)
@@ -154,6 +157,10 @@ def measure(name: str, options: list[str], arguments: argparse.Namespace) -> lis
     load = [(draw.randrange(100, 1000), draw.randrange(50, 450)) for _ in range(arguments.requests)]
     if load:
         report(rows, about | timed("full load", [engine.answer(load) for _ in range(arguments.rounds)]))
+    if arguments.rollout:
+        draw = random.Random(2)
+        rollout = [(400, *(draw.randint(300, 1700) for _ in range(8))) for _ in range(24)]
+        report(rows, about | timed("rollout", [engine.answer(rollout) for _ in range(arguments.rounds)]))
     for batch, context in steps if torch.cuda.is_available() else ():
         if context <= MOST_PROFILED_CONTEXT and (seconds := engine.busy_seconds(batch, context)):
             report(rows, about | timed(f"busy {batch}x{context}", [seconds]))
@@ -169,8 +176,10 @@ def main() -> None:
     add("--steps", nargs="*", type=step_size, default=steps, help="REQUESTSxCONTEXT; left out if too large")
     add("--prompts", nargs="*", type=int, default=[300, 1100, 8000])
     add("--requests", type=int, default=600, help="of the full load")
-    add("--rounds", type=int, default=1, help="of the full load")
+    add("--rounds", type=int, default=1, help="of the full load and the rollout")
+    add("--rollout", action="store_true", help="time a rollout too, which turns the prefix cache on")
     arguments, extra_options = parser.parse_known_args()
+    extra_options += ["--enable-prefix-caching"] if arguments.rollout else []
     rows: list[Row] = []
     with contenders.prepared(arguments) as (_, options):
         for name, own in options.items():
