@@ -26,7 +26,7 @@ from support import (
 )
 from welter import _core, cli
 from welter.torch import _ahead, native
-from welter.torch.matrix import Matrix, hooked
+from welter.torch.matrix import hooked
 
 forced_plan = run_path(Path(__file__).parents[1] / "benchmarks" / "forced_plan.py")["forced_plan"]
 WIDE = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
@@ -137,17 +137,16 @@ def test_a_plan_for_another_device_is_ignored_with_a_warning(device, tmp_path):
 
 
 @pytest.mark.gpu
-def test_loading_picks_up_the_cached_plan(tmp_path, monkeypatch):
+def test_loading_picks_up_the_cached_plan(tmp_path):
     gpu = torch.cuda.get_device_name()
     cached = tmp_path / "cache/welter/plans" / (re.sub("[^A-Za-z0-9]", "-", gpu) + ".json")
     write_plan(cached, gpu, pipeline="full-decode", decode_multiprocessors=0)
     layer = wt.compress(torch.nn.Linear(256, 256, device="cuda", dtype=torch.bfloat16))
-    decodes, decode = [], Matrix.decode
-    monkeypatch.setattr(Matrix, "decode", lambda matrix: decodes.append(1) or decode(matrix))
-    with torch.no_grad():
+    pipelines = []
+    with torch.no_grad(), hooked(lambda matrix, tokens, linear: pipelines.append(linear.schedule(tokens).pipeline)):
         for tokens in (4, 5, 8, 9):
             layer(activations(tokens, 256, device="cuda"))
-    assert len(decodes) == 2
+    assert [pipeline is _core.Pipeline.full_decode for pipeline in pipelines] == [False, True, True, False]
 
 
 @pytest.mark.gpu

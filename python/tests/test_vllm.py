@@ -248,7 +248,9 @@ def test_only_a_plain_sum_is_joined_to_its_norm(add, variance_size, joined):
             x = 2 * residual + torch.ops.vllm_ir.rms_norm(residual, weight, 0.5, variance_size)
         return x
 
-    inputs = (*torch.randn(2, 3, 64).bfloat16(), torch.randn(64).bfloat16())
+    # After an engine has run on a GPU, vLLM's norm takes nothing but that GPU's tensors.
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    inputs = (*torch.randn(2, 3, 64, device=device).bfloat16(), torch.randn(64, device=device).bfloat16())
     traced = make_fx(layers, tracing_mode="symbolic")(*inputs)
     join_sums_to_norms(traced.graph)
     traced.graph.lint()
