@@ -119,6 +119,13 @@ def test_weights_that_were_saved_over_a_bundle_without_welter_can_be_packed(mode
     welter("verify", model, "--against", write_folder(tmp_path / "expected", model_files(7)))
 
 
+def test_a_bundle_that_lost_its_manifest_gets_a_new_one_with_a_warning(model, tmp_path):
+    welter("pack", model, tmp_path / "bundle")
+    (tmp_path / "bundle/welter.manifest").unlink()
+    assert "may go unnoticed" in welter("pack", tmp_path / "bundle", "--in-place").stderr
+    welter("verify", tmp_path / "bundle", "--against", model)
+
+
 # Files that are in use
 
 

@@ -168,7 +168,8 @@ class BaseFinder::Search {
         if (!failure_of_base_) failure_of_base_ = failure;
         continue;
       }
-      finder_.used_.insert(candidate.base);
+      for (auto base = bases_.begin(); *base != candidate.base; ++base) finder_.fits_[*base][file_.file.name()] = false;
+      finder_.fits_[candidate.base].try_emplace(file_.file.name(), true);
       return tensor;
     }
     return std::nullopt;
@@ -254,8 +255,10 @@ void BaseFinder::open_for(TensorFile& file) {
 }
 
 void BaseFinder::require_all_used() const {
+  if (first_delta_.empty()) return;
   for (const fs::path& path : given_) {
-    if (!first_delta_.empty() && !used_.contains(by_path_.at(path)))
+    const auto deltas = fits_.find(by_path_.at(path));
+    if (deltas == fits_.end() || std::ranges::none_of(deltas->second, [](const auto& delta) { return delta.second; }))
       throw Error(fmt::format("{} is not the base that {} was packed against", shown(path), first_delta_));
   }
 }

@@ -47,7 +47,7 @@ class BaseFinder {
   /// The same for one tensor.
   void open_for(const FoundTensor& tensor);
 
-  /// Throws if a base was needed, and one that was given supplied no tensor.
+  /// Throws if a base was needed, and one that was given is the base of no file. A few equal tensors are not enough.
   void require_all_used() const;
 
  private:
@@ -59,7 +59,8 @@ class BaseFinder {
   Bases given_;
   std::map<fs::path, Base> bases_;           ///< By their real paths.
   std::map<fs::path, const Base*> by_path_;  ///< By each path under which they were looked for.
-  std::set<const Base*> used_;
+  /// For each base and each delta, by its file's name: whether that base had every tensor that it was asked for.
+  std::map<const Base*, std::map<std::string, bool>> fits_;
   std::string first_delta_;
 
   std::vector<const Segment*> chain_;  ///< Those whose base tensor is being looked for.

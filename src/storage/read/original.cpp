@@ -70,6 +70,11 @@ Original::Original(fs::path path, Reach reach) : path_(std::move(path)), is_fold
     if (packed(entry.path) != nullptr || is_marked(entry.path)) entry.original_bytes = open(entry.path)->size();
   }
   for (const std::string& prefix : bundles) check_for_missing_files(prefix);
+  if (!is_folder_ || !bundles.empty()) return;
+  const auto lost_manifest = failure_of([&] {
+    for (const auto& [name, file] : packed_) refuse_lost_manifest(path_, name, file->index.value());
+  });
+  if (lost_manifest) warnings_.push_back(*lost_manifest + ", so other missing files may go unnoticed");
 }
 
 void Original::open_packed(const Entry& entry, const std::optional<Manifests::Listed>& listed) {

@@ -245,6 +245,7 @@ TEST_F(Delta, ChainsUpToTheLimit) {
   fs::rename(folder / "3", folder / "moved");
   EXPECT_FAILS(verify(last), "3 is not there");
   verify(last, source, {}, {folder / "moved"});
+  verify(last, source, {}, {folder / "7", folder / "moved", base});
 }
 
 TEST_F(Delta, TenThousandFlipsAndCutsOfItAndOfWhatItUsesOfItsBaseAreEachReported) {
