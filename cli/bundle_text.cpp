@@ -14,8 +14,8 @@ namespace {
 using Json = nlohmann::json;
 
 std::string sizes_text(double original_bytes, double stored_bytes) {
-  const std::string share = original_bytes > 0 ? fmt::format(" ({:.1f}%)", 100 * stored_bytes / original_bytes) : "";
-  return fmt::format("{} stored as {}{}", size_text(original_bytes), size_text(stored_bytes), share);
+  const std::string percent = original_bytes > 0 ? fmt::format(" ({:.1f}%)", 100 * stored_bytes / original_bytes) : "";
+  return fmt::format("{} stored as {}{}", size_text(original_bytes), size_text(stored_bytes), percent);
 }
 
 /// "layers.12.mlp" becomes "layers.*.mlp".

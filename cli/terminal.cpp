@@ -44,11 +44,11 @@ class ProgressLine {
     if (done == 0 || now - shown_ < (is_terminal_ ? 100ms : 5000ms)) return;
     shown_ = now;
     const double seconds = std::chrono::duration<double>(now - start_).count();
-    const double share = static_cast<double>(done) / static_cast<double>(total);
+    const double fraction = static_cast<double>(done) / static_cast<double>(total);
     clear();
-    std::cerr << fmt::format("{}: {:.0f}% of {}, {}/s, {:.0f} s left{}", verb_, 100 * share,
+    std::cerr << fmt::format("{}: {:.0f}% of {}, {}/s, {:.0f} s left{}", verb_, 100 * fraction,
                              size_text(static_cast<double>(total)), size_text(static_cast<double>(done) / seconds),
-                             seconds / share - seconds, is_terminal_ ? "" : "\n");
+                             seconds / fraction - seconds, is_terminal_ ? "" : "\n");
     is_drawn_ = is_terminal_;
   }
   void clear() {

@@ -94,6 +94,32 @@ def test_packing_in_place_again_takes_what_is_new_and_leaves_inner_bundles_alone
     welter("verify", tmp_path / "archive", "--against", tmp_path / "original")
 
 
+def test_unpack_restores_what_was_saved_into_the_folder_later(run, tmp_path):
+    later = (run / "step-3").rename(tmp_path / "later")
+    welter("pack", run / "step-2", "--in-place")
+    welter("pack", run, "--in-place")
+    later.rename(run / "step-3")
+    for folder in run, tmp_path / "original":
+        write_folder(folder, {"step-1/tokenizer.json": b"{}"})
+    write_folder(run, {".gitattributes": b"", "deploy.pem": SECRET})
+    warnings = welter("unpack", run, tmp_path / "restored").stderr
+    assert digests(tmp_path / "restored") == digests(tmp_path / "original")
+    assert "step-2 was added after packing" in warnings and "deploy.pem is not part of the bundle" in warnings
+    assert "step-2 is a bundle of its own, and stays packed" in welter("unpack", run, "--in-place").stderr
+
+
+def test_folders_keep_their_times_since_trainers_delete_the_oldest(run, tmp_path):
+    times = {".": 4000, "step-1": 3000, "step-2": 1000, "step-3": 2000}
+    for name, seconds in times.items():
+        os.utime(run / name, (seconds, seconds))
+    copies = [("pack", run, tmp_path / "bundle"), ("unpack", tmp_path / "bundle", tmp_path / "restored")]
+    in_place = [(command, path, "--in-place") for path in (run / "step-2", run) for command in ("pack", "unpack")]
+    for command in copies + in_place:
+        welter(*command)
+        folder = run if command in in_place else command[2]
+        assert {name: (folder / name).stat().st_mtime for name in times} == times
+
+
 def test_a_part_of_a_bundle_is_packed_and_unpacked_in_place_and_the_whole_stays_sound(run, tmp_path):
     welter("pack", run, "--in-place", "--only", "*")  # That leaves the optimizers as they are.
     for command, part in [("pack", "step-1/optimizer.pt")] * 2 + [("unpack", "step-2"), ("pack", "step-2")]:
@@ -206,13 +232,16 @@ def add_secrets(model):
     """Returns the paths that must be left out."""
     home = write_folder(model.parent / "home", {".ssh/id": SECRET, "diary.txt": SECRET, "data.bin": SECRET})
     names = [".env", ".env.production", "logs/wandb.env", "deploy.PEM", "id_ed25519", "logs/.netrc", "token"]
+    names += ["openai_api_key.txt", "hf_token.txt", ".secrets.json"]
     write_folder(model, dict.fromkeys([*names, ".aws/config", ".git/config"], SECRET))
     write_folder(model, {"account.json": b'{"k": "-----BEGIN PRIVATE KEY-----%s"}' % SECRET})
     links = {"home": home, "up.txt": "../home/diary.txt", "inside.txt": ".env", "remote": ".git/config"}
     links |= {"key.bin": home / ".ssh/id", "twice.txt": "up.txt", "dangling": "nowhere"}
+    links |= {"train.bin": home / "data.bin", "notes.safetensors": home / "diary.txt"}
+    (model / "same.txt").hardlink_to(model / "token")
     for name, target in links.items():
         (model / name).symlink_to(target)
-    return sorted([*names, *links, ".aws", ".git", "account.json"])
+    return sorted([*names, *links, ".aws", ".git", "account.json", "same.txt"])
 
 
 def test_secrets_and_links_that_leave_stay_out_by_name_and_verify_lists_them(model, tmp_path):
@@ -240,10 +269,11 @@ def test_weights_behind_links_are_followed_but_not_what_lies_beside_them(model, 
     other = write_folder(tmp_path / "other", model_files(1) | {"notes.txt": SECRET, "deeper/data.bin": SECRET})
     (model / "encoder").symlink_to(other)
     (model / "extra.safetensors").symlink_to(other / "model.safetensors")
+    write_folder(other, {"train.bin": SECRET * 100_000, "state.pt": b"PK\3\4"})
     report = report_of("pack", model, tmp_path / "bundle")
-    assert report["left_out"] == ["encoder/deeper", "encoder/notes.txt"]
+    assert report["left_out"] == ["encoder/deeper", "encoder/notes.txt", "encoder/train.bin"]
     welter("unpack", tmp_path / "bundle", tmp_path / "restored")
-    followed = {"extra.safetensors", "encoder/model.safetensors", "encoder/config.json"}
+    followed = {"extra.safetensors", "encoder/model.safetensors", "encoder/config.json", "encoder/state.pt"}
     assert digests(tmp_path / "restored").keys() == model_files().keys() | followed
 
 

@@ -11,12 +11,13 @@ bool is_named_as_secret(const fs::path& path) {
   constexpr std::array kGlobs = {
       // Settings that hold passwords and tokens.
       "*.env", ".env.*", ".env[-_]*", ".envrc", ".netrc", "_netrc", ".git-credentials", ".pypirc", ".npmrc", ".pgpass",
-      ".s3cfg", ".boto", "token", ".token", "stored_tokens", "hf_token", "hf_token.txt", ".hf_token", "credentials",
-      "credentials.json", "kaggle.json", "secrets.json", "secrets.toml", "secrets.y*ml", ".*_history",
+      ".s3cfg", ".boto", "token", ".token", "stored_tokens", "credentials", "credentials.json", "kaggle.json",
+      "secrets.json", "secrets.toml", "secrets.y*ml", ".*_history", ".secrets*", "*api[-_]key", "*api[-_]key.*",
+      "*apikey.*", "*hf[-_]token", "*auth[-_]token", "*access[-_]token", "*[-_]token.txt", "token.txt",
       // Keys.
       "*.pem", "*.key", "*.p12", "*.pfx", "*.ppk", "*.jks", "id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*",
       // Folders of either.
-      ".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".config", ".secrets"};
+      ".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".config"};
   const std::string name = path.filename();
   return std::ranges::any_of(kGlobs, [&](const char* glob) { return fnmatch(glob, name.c_str(), FNM_CASEFOLD) == 0; });
 }

@@ -203,22 +203,29 @@ bool StoredBundle::passes_over(const Entry& entry, Work& work) const {
   return true;
 }
 
-void StoredBundle::warn_of_unlisted(Work& work) const {
-  if (is_single_file_) return;
-  const auto warn_in = [&](const std::string& prefix) {
+std::vector<std::string> StoredBundle::unlisted() const {
+  std::vector<std::string> names;
+  const auto look_in = [&](const std::string& prefix) {
     std::error_code failure;
     for (fs::directory_iterator child(path_ / prefix, failure); child != fs::directory_iterator();
          child.increment(failure)) {
       const std::string name = prefix + child->path().filename().native();
-      if (name != kManifestName && !is_tools_own(name) && find_entry(entries(), name) == nullptr) {
-        work.warn(shown(child->path()) +
-                  " is not part of the bundle, and is passed over; `welter update` adds side files");
-      }
+      if (name != kManifestName && !is_tools_own(name) && find_entry(entries(), name) == nullptr) names.push_back(name);
     }
   };
-  warn_in("");
+  if (!is_single_file_) look_in("");
   for (const Entry& entry : entries()) {
-    if (entry.storage == Storage::folder) warn_in(entry.path + '/');
+    if (entry.storage == Storage::folder) look_in(entry.path + '/');
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+void StoredBundle::warn_of_unlisted(Work& work, const std::set<std::string>& taken) const {
+  for (const std::string& name : unlisted()) {
+    if (!taken.contains(name))
+      work.warn(shown(path_ / name) +
+                " is not part of the bundle, and is passed over; `welter update` adds side files");
   }
   if (!is_present(path_ / kInPlaceName) && std::ranges::none_of(entries(), &Entry::lacks_checksum)) return;
   work.warn(shown(path_) +

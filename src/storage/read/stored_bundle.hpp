@@ -40,8 +40,10 @@ class StoredBundle {
 
   /// Whether the entry is a tool's own file, as early bundles list, and is gone or changed. It warns then.
   [[nodiscard]] bool passes_over(const Entry& entry, Work& work) const;
-  /// Warns of files that were added to the folder after packing, and of files that nothing can check.
-  void warn_of_unlisted(Work& work) const;
+  /// The files and folders that were added after packing, without what is in those folders.
+  [[nodiscard]] std::vector<std::string> unlisted() const;
+  /// Warns of those, except for the ones in `taken`; and of files that nothing can check.
+  void warn_of_unlisted(Work& work, const std::set<std::string>& taken = {}) const;
 
   /// Where the bases of its files were. A file that cannot be opened has none.
   [[nodiscard]] std::vector<BasePlace> base_places() const;

@@ -10,6 +10,7 @@
 
 #include "base/text.hpp"
 #include "storage/format/limits.hpp"
+#include "storage/format/safetensors.hpp"
 #include "storage/read/file_names.hpp"
 #include "storage/read/hub.hpp"
 #include "storage/read/journal.hpp"
@@ -33,6 +34,36 @@ struct stat status_of(const fs::path& path) {
   throw_system_error(lstat(path.c_str(), &status) == 0 ? "follow the link" : "open", path, cause);
 }
 
+/// Whether a file outside the folder is weights, by its first bytes as well as its name: a `.bin` may be a data set.
+/// One that is missing counts, so that it is reported as an error.
+bool holds_weights(const fs::path& path) {
+  std::error_code ignored;
+  if (!is_named_as_weights(path) || !fs::is_regular_file(path, ignored)) return is_named_as_weights(path);
+  const InputFile file(path);
+  std::vector<std::byte> scratch;
+  const std::string_view start = text_of(file.view(0, std::min<std::uint64_t>(file.size(), 512), scratch));
+  // Zip, pickle, GGUF, NumPy, HDF5, Git LFS pointers, TensorFlow Lite and tar.
+  for (const auto& [offset, mark] : {std::pair(0U, "PK\3\4"),
+                                     {0, "\x80\2"},
+                                     {0, "\x80\3"},
+                                     {0, "\x80\4"},
+                                     {0, "\x80\5"},
+                                     {0, "GGUF"},
+                                     {0, "\x93NUMPY"},
+                                     {0, "\x89HDF"},
+                                     {0, "version https://git-lfs"},
+                                     {4, "TFL3"},
+                                     {257, "ustar"}}) {
+    if (start.size() > offset && start.substr(offset).starts_with(mark)) return true;
+  }
+  const bool has_header =
+      start.size() > kLengthBytes && integer_at<std::uint64_t>(bytes_of(start).data()) < file.size();
+  if (is_named_safetensors(path) && has_header) return true;
+  // Some formats have no mark. Large files of those count, but a `.bin` only if its name says that it is a model.
+  const std::string name = path.filename();
+  return file.size() >= 1 << 20 && (path.extension() != ".bin" || name.find("model") != std::string::npos);
+}
+
 /// Whether a folder is a model, or a component of one, and not just a folder with some `.bin` file in it.
 bool holds_model(const fs::path& folder) {
   const bool has_config = is_present(folder / "config.json");
@@ -49,7 +80,8 @@ class Walker {
 
   Listing walk() && {
     enter(root_, "", status_of(root_), false);
-    for (auto& [identity, names] : names_) link_together(names);
+    for (auto& [identity, names] : names_) secrets_.contains(identity.first) ? leave_out(names) : link_together(names);
+    std::erase_if(listing_.entries, [](const Entry& entry) { return entry.path.empty(); });
     std::ranges::sort(listing_.entries, {}, &Entry::path);
     std::ranges::sort(listing_.left_out, {}, &LeftOut::path);
     return std::move(listing_);
@@ -60,6 +92,12 @@ class Walker {
     bool is_symbolic;
     std::size_t entry;
   };
+
+  /// For the other names of a secret. It leaves their entries without a path.
+  void leave_out(const std::vector<Name>& names) {
+    for (const Name& name : names)
+      listing_.left_out.push_back({std::exchange(listing_.entries[name.entry].path, ""), kSecret});
+  }
 
   /// The target is the file itself if it is in the folder, or else the first link to it.
   void link_together(std::vector<Name>& names) {
@@ -93,7 +131,7 @@ class Walker {
       return is_listed_place(target) || is_in_hub_snapshot(target) || holds_model(target) ? "" : kLeaves;
     }
     if (is_named_as_secret(target) || is_named_as_secret(target.parent_path())) return kSecret;
-    if (is_named_as_weights(link) || is_in_hub_snapshot(steps[0]) || std::ranges::any_of(steps, is_hub_blob)) return "";
+    if (is_in_hub_snapshot(steps[0]) || std::ranges::any_of(steps, is_hub_blob) || holds_weights(link)) return "";
     if (!is_present(target)) return "is a link that leads nowhere";
     return is_listed_place(target) ? "" : kLeaves;
   }
@@ -107,7 +145,7 @@ class Walker {
     if (is_named_as_secret(path)) return kSecret;
     const bool describes_weights =
         is_named_config(path) || is_named_shard_index(path) || path.filename() == kManifestName;
-    if (is_outside && (is_subfolder || !(is_named_as_weights(path) || describes_weights))) return kBehindLink;
+    if (is_outside && (is_subfolder || !(describes_weights || holds_weights(path)))) return kBehindLink;
     if (child.is_symlink(ignored)) {
       if (const std::string_view reason = reason_against_link(path); !reason.empty()) return reason;
     }
@@ -135,6 +173,9 @@ class Walker {
       if (path.filename().native().starts_with(kOwnPrefix)) continue;
       if (const std::string_view reason = reason_against(*child, is_outside); !reason.empty()) {
         listing_.left_out.push_back({name, reason});
+        struct stat own = {};
+        if (reason == kSecret && lstat(path.c_str(), &own) == 0 && own.st_nlink > 1)
+          secrets_.emplace(own.st_dev, own.st_ino);
         continue;
       }
       const struct stat status = status_of(path);
@@ -166,6 +207,7 @@ class Walker {
   Reach reach_;
   Listing listing_;
   std::vector<FileId> ancestors_;
+  std::set<FileId> secrets_;  ///< Those that have hard links.
   std::map<std::pair<FileId, std::string>, std::vector<Name>> names_;
 };
 

@@ -34,6 +34,7 @@ InPlace::InPlace(fs::path path, const std::optional<BundlePart>& part)
                                : fs::path()),
       part_(part ? part->path : ""),
       prefix_(part && is_folder(path_) ? part_ + '/' : part_.substr(0, part_.rfind('/') + 1)),
+      time_(root_.empty() ? folder_of(path_) : root_),
       folder_(root_.empty() ? partial_folder_of(path_) : work_folder_of(root_), path_),
       was_stopped_(!root_.empty() && is_present(root_ / kInPlaceName)) {}
 
@@ -87,6 +88,7 @@ void InPlace::replace(const InputFile& old, const std::vector<fs::path>& other_n
   begin();
   if (Writers().have_open(old)) throw Changed(old.name() + " is open for writing");
   old.require_in_place();
+  const KeptFolderTime time(folder_of(old.path()));
   replace_file(folder_.path() / "next", old.path());
   for (const fs::path& other : other_names) {
     if (is_present(other) && InputFile(other).id() == old.id() && !link(other, old.path(), false))
@@ -98,6 +100,7 @@ bool InPlace::link(const fs::path& path, const fs::path& target, bool is_symboli
   const fs::path next = cleared_next();
   if (!create_link(next, is_symbolic ? target.lexically_relative(path.parent_path()) : target, is_symbolic))
     return false;
+  const KeptFolderTime time(folder_of(path));
   replace_file(next, path);
   return true;
 }

@@ -59,6 +59,7 @@ class InPlace {
   fs::path root_;
   std::string part_;
   std::string prefix_;
+  KeptFolderTime time_;  ///< Of the folder that holds the next member, which must go first.
   WorkFolder folder_;
   bool was_stopped_;
 };

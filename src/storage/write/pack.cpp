@@ -37,9 +37,9 @@ Report pack(const std::filesystem::path& source, const std::filesystem::path& de
   const Original& original = packer.original();
   const auto path_of = [&](const Entry& entry) { return original.path_of(entry.path); };
   Staging staging(source, destination);
-  if (original.is_folder()) staging.add_folder("", Permissions::for_copy_of(source));
+  if (original.is_folder()) staging.add_folder("", source);
   for (const Entry& entry : packer.entries()) {
-    if (entry.storage == Storage::folder) staging.add_folder(entry.path, Permissions::for_copy_of(path_of(entry)));
+    if (entry.storage == Storage::folder) staging.add_folder(entry.path, path_of(entry));
   }
   for (Entry* entry : packer.files()) {
     packer.add(*entry, [&](const Fill& fill) {

@@ -130,7 +130,7 @@ class InPlacePacker {
 
   void write_configs() {
     // Links come first, while they still lead to the file that was read.
-    std::ranges::stable_partition(configs_, [](const Config& config) { return fs::is_symlink(config.old.path()); });
+    std::ranges::stable_sort(configs_, {}, [](const Config& config) { return !fs::is_symlink(config.old.path()); });
     for (const Config& config : configs_) {
       try {
         place_.write_next(config.old.path(), [&](const Sink& sink) { sink(0, bytes_of(config.text)); });

@@ -103,6 +103,13 @@ fs::path partial_folder_of(const fs::path& destination) {
   return parent_of(destination) / fmt::format(".welter-partial-{:016x}", name_checksum);
 }
 
+KeptFolderTime::KeptFolderTime(fs::path folder)
+    : folder_(std::move(folder)), time_(fs::last_write_time(folder_, failure_)) {}
+
+KeptFolderTime::~KeptFolderTime() {
+  if (!failure_) fs::last_write_time(folder_, time_, failure_);
+}
+
 WorkFolder::WorkFolder(fs::path path, const fs::path& subject)
     : path_(std::move(path)), lock_(open_lock(path_, subject)) {
   // Some network file systems have no locks, and fail in other ways; writing goes ahead there. A lock on a file that
@@ -134,11 +141,11 @@ Staging::Staging(const fs::path& source, const fs::path& destination)
       sibling_(partial_folder_of(destination_), destination_),
       output_(sibling_.path() / kOutputName) {}
 
-void Staging::add_folder(const std::string& path, const Permissions& permissions) {
+void Staging::add_folder(const std::string& path, const fs::path& original) {
   // Its owner must be able to fill it, and to delete it.
-  Permissions usable = permissions;
+  Permissions usable = Permissions::for_copy_of(original);
   usable.mode |= 0700;
-  const fs::path& folder = folders_.emplace_back(under(output_, path));
+  const fs::path& folder = folders_.emplace_back(under(output_, path), fs::last_write_time(original)).first;
   if (mkdir(folder.c_str(), usable.creation_mode()) != 0) throw_system_error("create", under(destination_, path));
   usable.apply(Descriptor(folder, O_RDONLY | O_DIRECTORY, "open").get());
 }
@@ -159,7 +166,11 @@ bool Staging::add_link(const std::string& path, const std::string& target, bool 
 }
 
 void Staging::publish() {
-  std::ranges::for_each(folders_, sync_folder);
+  for (const auto& [folder, time] : folders_) {
+    std::error_code unsupported;
+    fs::last_write_time(folder, time, unsupported);
+    sync_folder(folder);
+  }
   const int failure = rename_without_replacing(output_, destination_, !folders_.empty());
   if (failure == EEXIST) throw_exists(destination_);
   if (failure != 0) throw_system_error("create", destination_, failure);

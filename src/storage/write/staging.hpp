@@ -15,6 +15,21 @@ fs::path partial_folder_of(const fs::path& destination);
 /// In one step, and on the disk when it returns.
 void replace_file(const fs::path& from, const fs::path& to);
 
+/// Puts a folder's time of modification back when it goes out of scope. Trainers go by those times to tell which
+/// checkpoints are the oldest, and delete those.
+class KeptFolderTime {
+ public:
+  explicit KeptFolderTime(fs::path folder);
+  KeptFolderTime(const KeptFolderTime&) = delete;
+  KeptFolderTime& operator=(const KeptFolderTime&) = delete;
+  ~KeptFolderTime();
+
+ private:
+  fs::path folder_;
+  std::error_code failure_;
+  fs::file_time_type time_;
+};
+
 /// A private, locked folder for files that are not complete yet. It starts empty, whatever a killed run left in it.
 class WorkFolder {
  public:
@@ -42,7 +57,8 @@ class Staging {
   Staging(const fs::path& source, const fs::path& destination);
 
   // `path` is relative to the destination, and empty for the destination itself.
-  void add_folder(const std::string& path, const Permissions& permissions);
+  /// It gets the permissions and the time of `original`, for the reason given at `KeptFolderTime`.
+  void add_folder(const std::string& path, const fs::path& original);
   void add_file(const std::string& path, const Permissions& permissions, const Fill& fill);
   /// Of a file that was added before.
   void add_copy(const std::string& path, const std::string& original, Work& work);
@@ -56,7 +72,7 @@ class Staging {
   fs::path destination_;
   WorkFolder sibling_;
   fs::path output_;
-  std::vector<fs::path> folders_;
+  std::vector<std::pair<fs::path, fs::file_time_type>> folders_;
 };
 
 }  // namespace welter::storage

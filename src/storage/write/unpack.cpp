@@ -7,6 +7,7 @@
 
 #include "base/text.hpp"
 #include "storage/read/file_names.hpp"
+#include "storage/read/original.hpp"
 #include "storage/read/stored_bundle.hpp"
 #include "storage/write/excerpt.hpp"
 #include "storage/write/file_packer.hpp"
@@ -25,9 +26,10 @@ class Unpacker {
     const Entry* entry;
     std::optional<Excerpt> excerpt{};  ///< None for the whole file.
     std::string_view ending{};         ///< Added to its name.
+    bool is_unlisted = false;          ///< Its entry is of `whole_folder_`, and not of the manifest.
   };
 
-  Unpacker(const fs::path& bundle, const CallOptions& call, const UnpackOptions& options)
+  Unpacker(const fs::path& bundle, const CallOptions& call, const UnpackOptions& options, bool takes_unlisted)
       : options_(options), stored_(open(bundle)), work_(call, total_original_bytes(stored_.entries())) {
     for (const Entry& entry : stored_.entries()) {
       if (entry.storage == Storage::folder || stored_.passes_over(entry, work_)) continue;
@@ -37,12 +39,13 @@ class Unpacker {
         plan(entry);
       }
     }
+    stored_.warn_of_unlisted(work_,
+                             options_.only.empty() && takes_unlisted ? plan_unlisted() : std::set<std::string>());
     if (losses_.empty()) stored_.finder().require_all_used();
     if (outputs_.empty() && losses_.empty() && !options_.only.empty()) {
       throw Error(fmt::format("no file's path and no tensor's name matches {}; a glob covers the whole of one",
                               in_quotes(fmt::format("{}", fmt::join(options_.only, "\" or \"")))));
     }
-    stored_.warn_of_unlisted(work_);
   }
 
   Report to_path(const fs::path& destination) {
@@ -68,7 +71,9 @@ class Unpacker {
             staging.add_link(entry.path, entry.target, entry.link == Link::symbolic)) {
           continue;
         }
-        const Permissions permissions = Permissions::for_copy_of(stored_.path_of(stored_.stored_form(entry)));
+        const Permissions permissions =
+            Permissions::for_copy_of(output.is_unlisted ? whole_folder_.value().path_of(entry.path)
+                                                        : stored_.path_of(stored_.stored_form(entry)));
         staging.add_file(entry.path + std::string(output.ending), permissions.with_execution(entry.is_executable),
                          [&](const Sink& sink) { write(output, sink); });
       }
@@ -128,6 +133,45 @@ class Unpacker {
     }
   }
 
+  /// What was saved into the folder after packing is restored too, such as a tokenizer, a later checkpoint or a bundle
+  /// of its own, since the user may delete the folder next. Hidden files are those of Git hosts and file managers.
+  /// Returns the paths that it takes.
+  std::set<std::string> plan_unlisted() {
+    std::set<std::string> wanted;
+    for (const std::string& name : stored_.unlisted()) {
+      if (!fs::path(name).filename().native().starts_with('.')) wanted.insert(name);
+    }
+    std::set<std::string> taken;
+    if (wanted.empty()) return taken;
+    const auto attempt = [&](const std::function<void()>& action) {
+      if (!options_.salvage) return action();
+      if (const auto failure = failure_of(action))
+        losses_.push_back("what the manifest does not list, since " + *failure);
+    };
+    attempt([&] {
+      Original& folder = whole_folder_.emplace(stored_.path(), Reach::for_copy);
+      folder.open_bases(stored_.finder());
+      Work aside = work_.aside();
+      for (const Entry& entry : folder.listing().entries) {
+        fs::path top = entry.path;
+        while (!top.empty() && !wanted.contains(top)) top = top.parent_path();
+        if (top.empty()) continue;
+        taken.insert(top);
+        if (entry.storage == Storage::folder) {
+          unlisted_folders_.push_back(entry.path);
+          continue;
+        }
+        attempt([&] {
+          if (options_.salvage) copy_file(*folder.open(entry.path), discard, aside);
+          outputs_.push_back({.entry = &entry, .is_unlisted = true});
+        });
+      }
+    });
+    for (const std::string& name : taken)
+      work_.warn(shown(stored_.path() / name) + " was added after packing, and is restored as it is now");
+    return taken;
+  }
+
   void plan_salvage(const Entry& entry) {
     Work aside = work_.aside();
     const std::size_t earlier = outputs_.size();
@@ -170,16 +214,21 @@ class Unpacker {
       for (fs::path folder = output.entry->path; folder.has_parent_path();)
         needed.insert(folder = folder.parent_path());
     }
-    staging.add_folder("", Permissions::for_copy_of(stored_.path()));
+    staging.add_folder("", stored_.path());
     for (const Entry& entry : stored_.entries()) {
       if (entry.storage != Storage::folder || !(options_.only.empty() || needed.contains(entry.path))) continue;
       // Git and the Hub drop empty folders.
       const fs::path folder = stored_.path_of(entry);
-      staging.add_folder(entry.path, Permissions::for_copy_of(is_present(folder) ? folder : stored_.path()));
+      staging.add_folder(entry.path, is_present(folder) ? folder : stored_.path());
     }
+    for (const std::string& name : unlisted_folders_) staging.add_folder(name, stored_.path() / name);
   }
 
   void write(const Output& output, const Sink& sink) {
+    if (output.is_unlisted) {
+      copy_file(*whole_folder_.value().open(output.entry->path), sink, work_);
+      return;
+    }
     output.excerpt ? output.excerpt->write(sink, work_) : stored_.restore(*output.entry, sink, work_);
   }
 
@@ -203,6 +252,8 @@ class Unpacker {
   std::vector<std::string> losses_;
   StoredBundle stored_;
   Work work_;
+  std::optional<Original> whole_folder_;
+  std::vector<std::string> unlisted_folders_;
   std::vector<Output> outputs_;
 };
 
@@ -212,13 +263,13 @@ class Unpacker {
 Report unpack(const std::filesystem::path& bundle, const std::filesystem::path& destination, const CallOptions& call,
               const UnpackOptions& options) {
   storage::refuse_existing(destination);
-  return storage::Unpacker(bundle, call, options).to_path(destination);
+  return storage::Unpacker(bundle, call, options, true).to_path(destination);
 }
 
 Report unpack_to_stream(const std::filesystem::path& bundle,
                         const std::function<void(std::span<const std::byte>)>& write, const CallOptions& call,
                         const UnpackOptions& options) {
-  return storage::Unpacker(bundle, call, options).to_stream(write);
+  return storage::Unpacker(bundle, call, options, false).to_stream(write);
 }
 
 }  // namespace welter

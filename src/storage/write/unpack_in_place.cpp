@@ -28,6 +28,10 @@ class InPlaceUnpacker {
     refuse_sharing_from_outside();
     original_.open_bases(bases);
     for (const std::string& warning : original_.warnings()) work_.warn(warning);
+    for (const LeftOut& other : original_.listing().left_out) {
+      if (has_manifest(path / other.path))
+        work_.warn(fmt::format("{} {}, and stays packed", shown(path / other.path), other.reason));
+    }
   }
 
   Report run() {

@@ -144,10 +144,10 @@ TEST(Ladders, FitEachShapeOfBlockFromAnyPlaceInAMatrix) {
 
 TEST(Ladders, GiveWayToTheFloatCodecOverOneStrayValue) {
   const ByteVector matrix = testing::through_fp8(weights(1 << 16), 256, 128, 128);
-  for (const std::uint16_t stray : {0x0001, 0x8000, 0x7f80, 0xffff, 0x3c01, 0x7f7f}) {
+  for (const std::uint16_t outlier : {0x0001, 0x8000, 0x7f80, 0xffff, 0x3c01, 0x7f7f}) {
     ByteVector spoiled = matrix;
-    std::memcpy(&spoiled[20], &stray, 2);
-    EXPECT_LT(checked_choice(spoiled, {2, 8, 256}).bits, 10.7) << stray;
+    std::memcpy(&spoiled[20], &outlier, 2);
+    EXPECT_LT(checked_choice(spoiled, {2, 8, 256}).bits, 10.7) << outlier;
   }
 }
 
