@@ -179,7 +179,7 @@ class Saver {
 
   fs::path take_file(const std::string& name) {
     const fs::path path = folder_ / name;
-    const fs::path next = files_[path] = next_for(path);
+    fs::path next = files_[path] = next_for(path);
     const Permissions permissions = permissions_for(name);
     if (std::rename((staged_ / name).c_str(), next.c_str()) == 0) {
       const Descriptor file(next, O_RDONLY, "open");
