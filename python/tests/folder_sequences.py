@@ -41,7 +41,7 @@ CALLS, FATAL_CALL = (ctypes.c_long.in_dll(ctypes.CDLL(None), name) for name in (
 def model_of(version):
     """Versions are like checkpoints: they share some tensors, and differ a little in the others."""
     torch.manual_seed(0)
-    model = small_model(hidden_size=64, intermediate_size=64, head_dim=16).requires_grad_(False)
+    model = small_model(hidden_size=64, intermediate_size=64, head_dim=16, bos_token_id=version).requires_grad_(False)
     for weight in model.lm_head.weight, model.model.layers[0].mlp.up_proj.weight:
         weight[version] += 1
     return model
@@ -55,6 +55,13 @@ def optimizer_state():
 
 def is_packed(folder):
     return any(map(_core.is_bundle, folder.glob("*.safetensors")))
+
+
+def loaded_version(folder):
+    """The configuration tells the version, and the weights must be of the same one."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert_same_weights(model, model_of(model.config.bos_token_id))
+    return model.config.bos_token_id
 
 
 def version_in(folder):
@@ -199,7 +206,7 @@ class Sequence:
             self.check()
         for place, model in self.models.items():
             if not model.has_lost_base:
-                self.check_from_pretrained(place)
+                assert loaded_version(place) == model.version
 
     def take(self, kind, step):
         words = [step.call.func.__name__, *step.call.args, *(f"{k}={v}" for k, v in step.call.keywords.items())]
@@ -216,8 +223,6 @@ class Sequence:
         self.outcomes[f"{kind} {outcome}"] += 1
 
         for place, new in step.made.items():
-            if kind == "unpack" and not place.exists() and place != step.call.args[1]:
-                continue  # `unpack` restores only what the manifest lists. The source still has the other models.
             if outcome == "done":
                 self.replace(place, new)
             elif outcome == "killed":
@@ -226,19 +231,16 @@ class Sequence:
     def follow_killed_step(self, place, new):
         """The place has its old model or the new one. Where there was no sound one, it may also have none."""
         old = self.models.get(place)
-        if not (place / "config.json").exists():
-            assert not old
-            return
         try:
-            version = version_in(place)
-        except (welter.Error, FileNotFoundError):
-            return  # If there was a sound model, `check` misses it.
+            version = loaded_version(place)
+        except (welter.Error, OSError, ValueError):
+            if old and not old.has_lost_base:
+                raise
+            return
         if old and old.version == version == new.version:  # It may be either.
             self.models[place] = replace(old, bases=old.bases | new.bases)
         elif version == new.version:
             self.replace(place, new)
-        if place in self.models:
-            self.check_from_pretrained(place)
 
     def replace(self, place, new):
         if place in self.models and self.models[place].version != new.version:
@@ -262,10 +264,6 @@ class Sequence:
             assert (folder / "notes.txt").read_text() == text
         for folder in self.optimizers:
             assert torch.equal(torch.load(folder / "optimizer.pt"), optimizer_state())
-
-    def check_from_pretrained(self, place):
-        loaded = transformers.AutoModelForCausalLM.from_pretrained(place)
-        assert_same_weights(loaded, model_of(self.models[place].version))
 
 
 def save_pretrained(version, folder, **options):
@@ -295,16 +293,26 @@ def outcome_in_child(step, fatal_call):
     return statuses[os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])]
 
 
-def save_over_killed_saves():
-    """Sequences seldom hit this: a first save is killed at one of its last calls, and nothing reads the folder next."""
-    before = CALLS.value
-    save_pretrained(0, Path("whole"), bundle=True)
-    calls = CALLS.value - before
-    for fatal_call in range(calls - 25, calls):
-        folder = Path(str(fatal_call))
-        outcome_in_child(Step(partial(save_pretrained, 0, folder, bundle=True)), fatal_call)
-        save_pretrained(1, folder, bundle=True, max_shard_size=SMALL_SHARD_BYTES)
-        assert version_in(folder) == 1, f"the save that was killed before call {fatal_call} outlived a later one"
+def kill_saves_among_their_renames():
+    """Sequences seldom kill a save just there. What comes next must see all of that save or none of it."""
+    single = partial(save_pretrained, 0, bundle=True)
+    sharded = partial(save_pretrained, 1, bundle=True, max_shard_size=SMALL_SHARD_BYTES)
+
+    def folders_after_killing(name, save, earlier_save=lambda folder: None):
+        earlier_save(Path(name))
+        before = CALLS.value
+        save(Path(name))
+        calls = CALLS.value - before
+        for fatal_call in range(calls - 25, calls):
+            folder = Path(f"{name}-killed-before-call-{fatal_call}")
+            earlier_save(folder)
+            outcome_in_child(Step(partial(save, folder)), fatal_call)
+            yield folder
+
+    for folder in folders_after_killing("first", single):
+        sharded(folder)
+        assert version_in(folder) == 1, folder
+    assert set(map(loaded_version, folders_after_killing("second", sharded, single))) == {0, 1}
 
 
 KINDS = [
@@ -329,7 +337,7 @@ def main(first_seed, end_seed):
                 print(f"Seed {seed}:", *sequence.log, traceback.format_exc(), sep="\n  ", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        save_over_killed_saves()
+        kill_saves_among_their_renames()
     print(json.dumps(dict(sorted(outcomes.items()))))
 
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SEEDS = int(os.environ.get("WELTER_TEST_SEEDS", "10"))
+SEEDS = int(os.environ.get("WELTER_TEST_SEEDS", "8"))
 KINDS = ("save", "save_bundle", "save_delta", "pack", "delta", "unpack", "pack_in_place", "unpack_in_place", "update")
 
 

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +19,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-from welter._core import Error
+from welter._core import Error, finish_killed_saves
 from welter._imports import when_imported
 from welter._methods import is_mark, other_quantization, without_mark
 from welter._versions import complaint
@@ -43,6 +44,27 @@ def _teach_safetensors(safetensors: Any) -> None:
     safe_open.register(readers.safe_open)
     _replace_everywhere(original, functools.update_wrapper(safe_open, original, updated=()))
     _replace_everywhere(safetensors.deserialize, _wrapped(safetensors.deserialize, readers.deserialize_any))
+
+
+# ---- Opening a folder. A save that was killed among its renames is finished before a library reads the configuration
+# or looks for shards, since it would otherwise mix the old model with the new one.
+
+
+def _teach_cached_files(hub: Any) -> None:
+    def cached_files(original: Any, path_or_repo_id: Any, *args: Any, **kwargs: Any) -> Any:
+        finish_killed_saves(Path(str(path_or_repo_id), kwargs.get("subfolder") or ""))
+        return original(path_or_repo_id, *args, **kwargs)
+
+    if not complaint("transformers", sys.modules["transformers"].__version__):
+        hub.cached_files = _wrapped(hub.cached_files, cached_files)
+
+
+def _teach_load_config(owner: Any) -> None:
+    def load_config(original: Any, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        finish_killed_saves(Path(str(pretrained_model_name_or_path), kwargs.get("subfolder") or ""))
+        return original(cls, pretrained_model_name_or_path, *args, **kwargs)
+
+    owner.load_config = classmethod(_wrapped(owner.load_config.__func__, load_config))
 
 
 # ---- Writing packed weights
@@ -217,8 +239,10 @@ when_imported("huggingface_hub.serialization._torch", _teach_hub)
 when_imported("accelerate", lambda _: _is_supported("accelerate"))
 when_imported("peft", lambda _: _is_supported("peft"))
 when_imported("peft.peft_model", lambda module: _teach_saving(module.PeftModel))
+when_imported("transformers.utils.hub", _teach_cached_files)
 when_imported("transformers.modeling_utils", _teach_transformers)
 when_imported("transformers.trainer", _teach_trainer)
+when_imported("diffusers.configuration_utils", lambda module: _teach_load_config(module.ConfigMixin))
 when_imported("diffusers.models.modeling_utils", _teach_diffusers)
 when_imported("diffusers.pipelines.pipeline_utils", lambda module: _teach_saving(module.DiffusionPipeline))
 when_imported(
