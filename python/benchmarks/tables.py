@@ -315,14 +315,17 @@ class Tables:
         lines = (
             [
                 f"{row['sequences']} x " + "–".join(f"{it:,}" for it in sorted({row["shortest"], row["length"]})),
+                "{query_heads} on {heads} of {head_size}".format_map(row),
                 str(row["query_tokens"]),
+                f"{row['bits']:.2f}",
                 "{fa3_us:.1f} / {palette_us:.1f}".format_map(row),
                 f"{row['fa3_us'] / row['palette_us']:.2f}",
                 f"{row['palette_error'] / row['fa3_error']:.2f}",
             ]
             for row in self._rows(name)
         )
-        return [["Requests x length", "Query tokens", "FA3 / Welter, µs", "Speed-up", "Error, over FA3's"], *lines]
+        shape = ["Requests x length", "Heads", "Query tokens", "Bits"]
+        return [[*shape, "FA3 / Welter, µs", "Speed-up", "Error, over FA3's"], *lines]
 
     def kv_cache_real(self, name: str = "kv-cache-real") -> Table:
         lines = (
