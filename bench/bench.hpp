@@ -1,5 +1,5 @@
 // `welter bench`: times products from packed matrices beside their controls, and checks all that it times.
-// docs/measuring.md states the method.
+// docs/reference/measuring.md states the method.
 #pragma once
 
 #include <filesystem>

@@ -1,4 +1,4 @@
-// Bundles: packing a model for storage, and getting every byte or any tensor back. docs/format.md has the format.
+// Bundles: packing a model for storage, and getting every byte or any tensor back. See docs/reference/format.md.
 //
 // Every function throws `Error`, naming the file and the cause, on input that is missing, damaged or past a limit.
 #pragma once
@@ -107,7 +107,7 @@ struct InspectOptions {
   bool checks = true;  ///< Whether damage is an error. Without this and `values`, only headers are read.
 };
 
-/// Describes a bundle, or what packing a model would save, as JSON text (docs/cli.md lists the keys). Writes nothing.
+/// Describes a bundle, or what packing a model would save, as JSON text (see docs/reference/cli.md). Writes nothing.
 std::string inspect(const std::filesystem::path& path, const CallOptions& call = {},
                     const InspectOptions& options = {});
 

@@ -13,7 +13,7 @@
 #pragma GCC visibility push(default)
 namespace welter {
 
-/// How a matrix lies in memory. A layout is built at load and never stored; docs/layouts.md draws each one.
+/// How a matrix lies in memory. A layout is built at load and never stored; docs/internals/layouts.md draws each one.
 enum class Layout : std::int32_t { dense, palette, huffman, block };
 
 std::span<const Layout> all_layouts();

@@ -1,4 +1,4 @@
-// Plans: the schedules that tuning found faster than the built-in rule, and their files. docs/tuning.md has the format.
+// Plans: the schedules that tuning found faster than the built-in rule, and their files. See docs/reference/tuning.md.
 #pragma once
 
 #include <compare>

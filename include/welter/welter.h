@@ -1,4 +1,4 @@
-// Welter for C, and for any language that can call C. docs/c-api.md is the guide.
+// Welter for C, and for any language that can call C. docs/reference/c-api.md is the guide.
 //
 // A function that returns a status has written its results only if that is WELTER_OK. No exception leaves any function.
 // Objects other than passes never change once they are made, so several threads may use them at once. Every function

@@ -2,7 +2,7 @@
 
 In a page, `<!--NAME ARGUMENT...-->` and `<!--/-->` enclose the table that tables.py makes under that name, and
 `<!--NAME|ROW|COLUMN-->` and `<!--/-->` enclose one of its cells, found by its row's first cell and its heading.
-A picture whose title is a results file, as in `![...](speed.svg "results/sweep.json")`, is chart.py's drawing of it.
+A picture whose title names results files, as in `![...](speed.svg "results/sweep.json")`, is drawn by chart.py.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from tables import Table, Tables
 ROOT = Path(__file__).resolve().parents[2]
 MARKED = re.compile(r"<!--(?!/)([^\n]*?)-->(?:(?!<!--).)*(<!--/-->)?", re.DOTALL)
 FIGURE = re.compile(r"(\d[^x]*(x\)?)?)?")
-PICTURE = re.compile(r'\]\((\S+\.svg) "(\S+\.json)"\)')
+PICTURE = re.compile(r'\]\((\S+\.svg) "([^"]+\.json)"\)')
 
 
 def markdown(table: Table) -> str:
@@ -49,11 +49,12 @@ def repairs(root: Path) -> dict[Path, Callable[[], object]]:
     """The files that disagree with the results, and what would write each anew."""
     fill = partial(filled, Tables(root / "docs/results"))
     found: dict[Path, Callable[[], object]] = {}
-    for page in [root / "README.md", *sorted(root.glob("docs/*.md"))]:
+    for page in [root / "README.md", *sorted(root.glob("docs/**/*.md"))]:
         text = page.read_text()
         if (fresh := MARKED.sub(fill, text)) != text:
             found[page] = partial(page.write_text, fresh)
-        for picture, results in ((page.parent / it, page.parent / source) for it, source in PICTURE.findall(text)):
+        for name, sources in PICTURE.findall(text):
+            picture, results = page.parent / name, [page.parent / source for source in sources.split()]
             if not chart.is_drawn_from(picture, results):
                 found[picture] = partial(chart.draw, results, picture)
     return found

@@ -163,6 +163,11 @@ class Tables:
         titles = (title for kind in kinds.values() for title in sorted(kind, key=numbers_backwards))
         return [["", *columns], *([title, *(column.get(title, "") for column in columns.values())] for title in titles)]
 
+    def engine_weights(self, *names: str) -> Table:
+        """The same, for the contenders that leave the KV cache in BF16."""
+        columns = (column for column in zip(*self.engine(*names), strict=True) if "+kv" not in column[0])
+        return [list(line) for line in zip(*columns, strict=True)]
+
     def model(self, name: str = "model") -> Table:
         """Speed-ups, with the range that the slowest and the fastest sample give."""
         steps = self._steps(name)

@@ -1,4 +1,4 @@
-"""docs/checkpoints.md runs as it is written, and its packed checkpoints resume as ordinary ones do."""
+"""docs/guides/checkpoints.md runs as it is written, and its packed checkpoints resume as ordinary ones do."""
 
 import shutil
 from pathlib import Path
@@ -11,7 +11,7 @@ import welter
 from manual import blocks
 from support import assert_same_weights, small_model
 
-PAGE = "docs/checkpoints.md"
+PAGE = "docs/guides/checkpoints.md"
 KEPT = [f"checkpoint-{step}" for step in range(26, 31)]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")

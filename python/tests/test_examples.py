@@ -1,4 +1,4 @@
-"""The examples, built against an installed Welter as docs/c-api.md says."""
+"""The examples, built against an installed Welter as docs/reference/c-api.md says."""
 
 import subprocess
 from pathlib import Path

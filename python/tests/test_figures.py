@@ -38,6 +38,11 @@ def test_the_pages_agree_with_the_results():
     assert "<!--/-->" in readme and '.json")' in readme and "<!--/-->" in (ROOT / "docs/benchmarks.md").read_text()
 
 
+def test_every_results_file_is_named_by_a_page():
+    named = {name for page in PAGES for name in re.findall(r"[\w-]+\.json", page.read_text())}
+    assert not {file.name for file in (ROOT / "docs/results").iterdir()} - named
+
+
 def test_no_figure_in_a_sentence_starts_a_line():
     """Markdown takes a line that starts with a comment for HTML, and ends the paragraph there."""
     lines = (line for page in PAGES for line in page.read_text().splitlines())
@@ -68,7 +73,17 @@ def write_serving(manual, name, loads):
         {"model": model, "concurrency": level, "ranges": dict.fromkeys(keys, rounds)} | dict.fromkeys(keys, rounds[0])
         for model, level, *rounds in loads
     ]
-    (manual / f"docs/results/{name}.json").write_text(json.dumps({"rows": rows}))
+    (manual / f"docs/results/{name}.json").write_text(json.dumps({"run": {"device": "Test GPU"}, "rows": rows}))
+
+
+def test_the_chart_of_serving_compares_within_each_run_and_follows_every_file(manual):
+    write_serving(manual, "a", [("bf16", 8, 800), ("palette", 8, 1000)])
+    write_serving(manual, "b", [("bf16", 8, 500), ("huffman", 8, 1000)])
+    (manual / "README.md").write_text('![](a.svg "docs/results/a.json docs/results/b.json")')
+    assert figures("--root", manual).returncode == 0
+    assert re.findall(r"[\d.]+×", (manual / "a.svg").read_text()) == ["1.25×", "2.00×"]
+    write_serving(manual, "b", [("bf16", 8, 500), ("huffman", 8, 900)])
+    assert "a.svg" in figures("--root", manual, "--check").stdout
 
 
 def test_a_server_is_compared_with_the_bf16_of_its_own_run_and_a_longer_wait_is_a_loss(manual):

@@ -19,7 +19,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from manual import PAGES, blocks
+from manual import PAGES, commands
 from support import logits_of, save_and_pack
 from vllm_support import SMALL_ENGINE, load
 
@@ -97,17 +97,17 @@ def server_environment(folder):
 @pytest.fixture(scope="module")
 def servers(private_vllm, real_model, real_bundle, tmp_path_factory):
     """The one named "usual" is compiled, and has no word of Welter on its command line."""
-    commands = {"usual": [real_bundle]}
+    arguments = {"usual": [real_bundle]}
     if torch.cuda.is_available():
         # Inductor may take a bias out of BF16's product, and then rounds otherwise than `F.linear`.
         uncompiled = ["--compilation-config", json.dumps({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"})]
-        commands["usual"] += ["--enable-sleep-mode", "--kv-cache-memory-bytes=4G", "--max-cudagraph-capture-size=8"]
-        commands["bf16"] = [real_model, *uncompiled]
-        commands["palette"] = [real_bundle, *uncompiled]
-        commands["exact"] = [real_bundle, *uncompiled, "--additional-config", '{"welter": {"exact": true}}']
+        arguments["usual"] += ["--enable-sleep-mode", "--kv-cache-memory-bytes=4G", "--max-cudagraph-capture-size=8"]
+        arguments["bf16"] = [real_model, *uncompiled]
+        arguments["palette"] = [real_bundle, *uncompiled]
+        arguments["exact"] = [real_bundle, *uncompiled, "--additional-config", '{"welter": {"exact": true}}']
     with contextlib.ExitStack() as stack:
         started = {}
-        for name, (model, *options) in commands.items():
+        for name, (model, *options) in arguments.items():
             started[name] = Server(model, tmp_path_factory.mktemp(name), *options)
             stack.callback(started[name].stop)
         yield started
@@ -210,10 +210,7 @@ def test_after_sleep_and_other_weights_the_answers_are_a_fresh_servers(
 
 
 def serving_commands():
-    lines = (line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines())
-    return [
-        line.partition("  #")[0].strip() for line in lines if line.startswith("vllm serve") and "two GPUs" not in line
-    ]
+    return sorted({line for page in PAGES for line in commands(page) if line.startswith("vllm serve")})
 
 
 @pytest.mark.parametrize("command", serving_commands())
@@ -224,6 +221,15 @@ def test_the_manuals_servers_answer(command, real_model, real_bundle, tmp_path):
         assert_as_near_to_float32_as_bf16_is(server.answers(PROMPTS[::2], batch=4), real_model)
     finally:
         server.stop()
+
+
+def test_the_manuals_request_is_answered(servers):
+    """The path and the body of the page's `curl` command go to the test's own server."""
+    (request,) = [line for page in PAGES for line in commands(page) if line.startswith("curl")]
+    _, url, _, header, _, body = shlex.split(request)
+    assert header == "Content-Type: application/json"
+    answer = servers["usual"].post(url.removeprefix("http://localhost:8000/"), **json.loads(body))
+    assert 0 < answer["usage"]["completion_tokens"] <= json.loads(body)["max_tokens"]
 
 
 def benchmark_rows(script, folder, *options):

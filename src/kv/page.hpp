@@ -1,4 +1,4 @@
-// How one head's keys and values lie in a page of the KV cache. docs/layouts.md has the picture.
+// How one head's keys and values lie in a page of the KV cache. docs/internals/layouts.md has the picture.
 #pragma once
 
 #include "base/simt/palette.hpp"

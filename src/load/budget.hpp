@@ -1,4 +1,4 @@
-// Fitting a model's matrices into a given amount of memory. docs/tuning.md explains the choice.
+// Fitting a model's matrices into a given amount of memory. docs/reference/tuning.md explains the choice.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-"""A decoder of bundles that follows docs/format.md and shares nothing with the library. It is plain, not fast.
+"""A plain, slow decoder of bundles that follows docs/reference/format.md and shares nothing with the library.
 
 Usage: reference_decoder.py BUNDLE DESTINATION
 """

@@ -1,4 +1,7 @@
-"""Finding the order in which PyTorch adds, for fused kernels to follow. docs/python.md says what this proves."""
+"""Finding the order in which PyTorch adds, for fused kernels to follow.
+
+docs/reference/python.md says what this proves.
+"""
 
 import math
 from collections.abc import Iterable

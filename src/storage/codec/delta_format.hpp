@@ -1,4 +1,4 @@
-// The constants and arithmetic of difference chunks that CPU and GPU decoders share. docs/format.md is the reference.
+// The constants and arithmetic of difference chunks that CPU and GPU decoders share. See docs/reference/format.md.
 //
 // Training moves a weight by about the same amount whether it is large or small, but small floats lie closer together.
 // So the number line is cut into cells that are never narrower than a chosen step. A value is then coded as the

@@ -1,4 +1,4 @@
-// The constants and arithmetic of the float codec that CPU and GPU decoders share. docs/format.md is the reference.
+// The constants and arithmetic of the float codec that CPU and GPU decoders share. See docs/reference/format.md.
 #pragma once
 
 #include <cstdint>

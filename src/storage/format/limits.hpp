@@ -1,4 +1,4 @@
-// What the format allows. docs/format.md states each limit; all are checked before memory is allocated for them.
+// The limits that docs/reference/format.md states. Each is checked before memory is allocated for what it limits.
 #pragma once
 
 #include <cstddef>

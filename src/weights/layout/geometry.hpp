@@ -1,4 +1,4 @@
-// How every resident layout cuts up a matrix, and which weights a lane holds. docs/layouts.md has pictures.
+// How every resident layout cuts up a matrix, and which weights a lane holds. docs/internals/layouts.md has pictures.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,6 @@
 // The constants are fitted to timings on an H100 SXM, so that the schedule with the least estimate is close to the
-// fastest; docs/kernels.md says how. Times are in microseconds, and a block's *pace* is its time for one column tile.
+// fastest; docs/internals/kernels.md says how. Times are in microseconds, and a block's *pace* is its time for one
+// column tile.
 #include "weights/schedule/cost_model.hpp"
 
 #include <algorithm>

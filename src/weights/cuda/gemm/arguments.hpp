@@ -148,7 +148,7 @@ struct GemmArguments {
   SharedOffsets shared;
   /// These two lie in the workspace, where blocks leave partial sums for each other. A warp's flag holds `nonce` while
   /// its partial sum is waiting. The nonce is new for each launch, so the workspace needs no clearing; see
-  /// docs/kernels.md.
+  /// docs/internals/kernels.md.
   float* partials = nullptr;
   std::uint64_t* flags = nullptr;
   std::uint64_t nonce = 0;

@@ -1,4 +1,4 @@
-// The Hopper kernel for a stack of experts. docs/kernels.md explains its design.
+// The Hopper kernel for a stack of experts. docs/internals/kernels.md explains its design.
 #include "weights/cuda/sm90/experts_gather.cuh"
 #include "weights/cuda/sm90/kernels.hpp"
 #include "weights/cuda/sm90/wgmma_consumer.cuh"

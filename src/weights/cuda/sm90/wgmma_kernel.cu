@@ -1,4 +1,4 @@
-// The fused kernel for Hopper. docs/kernels.md explains its design.
+// The fused kernel for Hopper. docs/internals/kernels.md explains its design.
 #include "weights/cuda/sm90/kernels.hpp"
 #include "weights/cuda/sm90/wgmma_consumer.cuh"
 #include "weights/cuda/sm90/wgmma_loaders.cuh"

@@ -1,1 +1,1 @@
-"""The packed KV cache in vLLM: an attention backend, and a mixin for the worker. docs/kv-cache.md describes it."""
+"""The packed KV cache in vLLM: an attention backend, and a mixin for the worker. See docs/reference/kv-cache.md."""
