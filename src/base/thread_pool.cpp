@@ -19,9 +19,10 @@ namespace {
 
 using Lock = std::unique_lock<std::mutex>;
 
-/// A thread spins for this long before it sleeps. That covers the gap between one tensor's loop and the next, and is
-/// far less than a time slice of the kernel's scheduler.
-constexpr std::chrono::microseconds kSpinTime(200);
+/// A thread spins for this long before it sleeps. That covers a wait for the pool's lock, and loops that follow one
+/// another closely. On a busy core, longer spinning uses up the thread's time slice, so that it is stopped within a
+/// task.
+constexpr std::chrono::microseconds kSpinTime(20);
 
 /// A worker that has had nothing to do for this long ends, which frees its thread-local buffers.
 constexpr std::chrono::seconds kIdleTime(1);

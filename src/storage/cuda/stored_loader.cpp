@@ -123,8 +123,10 @@ class Batch {
   }
 
   void finish() {
-    check(cudaStreamSynchronize(stream()), "decoding stored weights");
-    expect(host_ == nullptr || std::exchange(is_damaged(), 0) == 0, "a stream does not end where it should");
+    if (host_ == nullptr) return;
+    check(cudaEventRecord(finished_.get(), stream()), "marking the stream");
+    check(cudaEventSynchronize(finished_.get()), "decoding stored weights");
+    expect(std::exchange(is_damaged(), 0) == 0, "a stream does not end where it should");
     host_ = nullptr;
   }
 
@@ -185,6 +187,8 @@ class Batch {
 
   Device device_;
   OwnedStream stream_;
+  /// A thread sleeps while it waits for this. Waiting for the stream would spin, and on a busy core use up its time.
+  OwnedEvent finished_ = create_event(cudaEventDisableTiming | cudaEventBlockingSync);
   PinnedBuffer pinned_;
   Buffer memory_;
   std::byte* host_ = nullptr;
