@@ -151,6 +151,8 @@ def test_group_offloading(device, to_disk, use_stream, dit, tmp_path):
         pytest.skip("streams are for GPUs")
     model, folder = load(dit[1]), str(tmp_path) if to_disk else None
     options = {"offload_type": "leaf_level", "use_stream": use_stream, "offload_to_disk_path": folder}
+    # Otherwise diffusers frees a weight from the disk while a product may still read it, whether it was packed or not.
+    options["record_stream"] = use_stream and to_disk
     diffusers.hooks.apply_group_offloading(model, torch.device(device), **options)
     for _ in range(2):
         assert_near(output_of(model, device), output_of(load(dit[0])))
