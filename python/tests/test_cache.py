@@ -251,7 +251,7 @@ def test_drafts_that_are_taken_back_leave_no_trace(device, architecture):
 @pytest.mark.parametrize(
     ("states", "reason"),
     [
-        (torch.ones(1, 1, 2, 3).bfloat16(), "not 3"),
+        (torch.ones(1, 1, 2, 3).bfloat16(), "no head size of 3"),
         (torch.ones(1, 1, 2, 64), "torch.float32"),
         (torch.ones(1, 1, 2, 64, dtype=torch.bfloat16, requires_grad=True), "require gradients"),
     ],

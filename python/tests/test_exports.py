@@ -45,4 +45,4 @@ def test_every_export_is_declared_as_one(exported, declarations):
 def test_every_declared_function_is_exported(exported, declarations):
     declared = set(re.findall(r"(?m)^(?!typedef|using)[\w\[][^(){};=#]* (\w+)\([^;{]*(?:\{\}[^;{]*)*\);", declarations))
     assert {"multiply", "tune", "welter_last_error"} <= declared
-    assert declared <= {re.split(r"[(\[]", symbol)[0].removeprefix("welter::") for symbol in exported}
+    assert declared <= {re.sub(r"^welter::(storage::)?|[(\[].*", "", symbol) for symbol in exported}
