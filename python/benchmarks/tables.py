@@ -398,6 +398,13 @@ class Tables:
         )
         return [[" / ".join(grouped(rows, lambda row: row["codec"])), "Bits", "Pack, GB/s", "Unpack, GB/s"], *lines]
 
+    def busy_loading(self, *names: str) -> Table:
+        def line(row: Row) -> list[str]:
+            seconds = (f"{row[key]:.2f}" for key in ("idle_seconds", "busy_seconds", "ratio"))
+            return ["`{load}`, {device}, {cores} cores".format_map(row), *seconds]
+
+        return [["Load", "Idle, s", "Busy, s", "Ratio"], *(line(row) for name in names for row in self._rows(name))]
+
     def loading(self, name: str = "bundle-loading") -> Table:
         lines = ([row["load"], f"{row['seconds']:.2f}", span(row["runs"])] for row in self._rows(name))
         return [["Load", "Seconds", "All runs"], *lines]
