@@ -37,7 +37,7 @@ struct PagedCache {
   WELTER_HOST_DEVICE void sweep(int link) const {
     const OverflowPool::Owner found = pool.owner_of(link);
     const OverflowPool::Owner number = found - owner(0, 0);  // Any other layer's is out of range.
-    if (number >= static_cast<OverflowPool::Owner>(pages * page_sheets())) return;
+    if (number >= static_cast<OverflowPool::Owner>(pages) * page_sheets()) return;
     const auto index = static_cast<int>(number % page_sheets());
     if (load<int>(sheet(static_cast<std::int64_t>(number / page_sheets()), index).link) != link)
       pool.give_back(link, found);

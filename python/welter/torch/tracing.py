@@ -120,8 +120,9 @@ def _twin(module: Any, leaves: _Classes, training: bool) -> Any:
             for name, value in vars(module).items()
         }
     )
-    if getattr(vars(module).get("forward"), "__self__", None) is module:  # An engine gave this instance its own.
-        twin.forward = module.forward.__func__.__get__(twin)
+    forward: Any = vars(module).get("forward")
+    if getattr(forward, "__self__", None) is module:  # An engine gave this instance its own.
+        twin.forward = forward.__func__.__get__(twin)
     twin._modules.update({name: _twin(child, leaves, training) for name, child in module._modules.items()})
     twin.training, twin._forward_hooks, twin._forward_pre_hooks = training, {}, {}
     return twin
