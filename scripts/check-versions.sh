@@ -6,8 +6,8 @@ cd "$(dirname "$0")/.."
 end=$1
 shift
 case $end in
-  lowest) form='{0}=={1}' ;;
-  newest) form='{0}>={1},<{2}' ;;
+  lowest) form='{0}=={1}' others=() ;;
+  newest) form='{0}>={1},<{2}' others=(torchao) ;;  # Its releases need a recent PyTorch.
   *) echo "check-versions.sh: the first argument is lowest or newest, not $end" >&2; exit 2 ;;
 esac
 bin=build/versions/$end/bin
@@ -18,6 +18,6 @@ from runpy import run_path
 for name, ends in run_path('python/welter/_versions.py')['RANGES'].items():
     if name != 'vllm': print('$form'.format(name, *ends))")
 .venv/bin/uv pip install --quiet --system-certs --upgrade --python "$bin/python" "${wanted[@]}" \
-  sentence-transformers torchao pytest matplotlib xxhash zstandard --editable . -C wheel.cmake=false
+  "${others[@]}" sentence-transformers joblib pytest matplotlib xxhash zstandard --editable . -C wheel.cmake=false
 .venv/bin/uv pip list --quiet --python "$bin/python" | grep -E '^(torch|transformers|accelerate|diffusers|peft) '
 "$bin/python" -m pytest "${@:-python/tests}"
