@@ -99,7 +99,9 @@ for reader in sys.argv[1:]:
         print("went on:", reader)
     except Exception:
         message = traceback.format_exc().lower()
-        if not all(advice in message for advice in ("import welter", "welter run", "welter unpack")):
+        # PyTorch 2.16 refuses all but zip files unread, and advises weights_only=False, which shows our advice.
+        is_unread = "cannot use ``weights_only=true`` with a checkpoint that is not in the zipfile format" in message
+        if not is_unread and not all(advice in message for advice in ("import welter", "welter run", "welter unpack")):
             print("gave no advice:", reader, message)
 assert not [name for name in sys.modules if name.startswith("welter")]
 """
