@@ -3,6 +3,7 @@
 import itertools
 import logging
 import random
+import types
 
 import pytest
 import torch
@@ -223,6 +224,17 @@ def test_two_ranks_each_keep_room_in_their_own_pool(kind, tmp_path):
         if not torch.cuda.is_available():
             llm.collective_rpc("rehearse")
         assert_right(generate(llm, prompts_of(60, 200, 3, 31) + prompts_of(9, 30, shared=70)), model)
+
+
+def test_prompts_read_the_pages_under_batch_invariance(tmp_path, monkeypatch):
+    """Only the cache sees the variable here, since vLLM's own batch-invariant kernels need a GPU."""
+    from welter.integrations.vllm.cache import backend, batch
+
+    monkeypatch.setattr(batch, "envs", types.SimpleNamespace(VLLM_BATCH_INVARIANT=True))
+    monkeypatch.setattr(backend, "dense_attention", lambda *_: None)
+    model = with_overflows(model_of())
+    with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED) as llm:
+        assert_right(generate(llm, prompts_of(5, 200, 1, 31) + prompts_of(9, 30, shared=70, rare=True)), model)
 
 
 @pytest.mark.gpu
