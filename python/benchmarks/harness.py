@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import welter
+from welter import _core
 
 Row = dict[str, object]
 
@@ -67,7 +68,7 @@ def report(rows: list[Row], row: Row) -> None:
 
 def save(rows: list[Row], output: Path | None) -> None:
     if output is not None:
-        device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+        device = _core.gpu_name(0) if torch.cuda.is_available() else "CPU"
         run = {"command": sys.argv, "device": device, "torch": torch.__version__, "welter": welter.__version__}
         lines = ",\n".join(map(json.dumps, rows))
         output.write_text(f'{{"run": {json.dumps(run)}, "rows": [\n{lines}\n]}}\n')

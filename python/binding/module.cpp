@@ -53,6 +53,11 @@ void bind_devices(nb::module_& module) {
           },
           "cuda_index"_a, "stream"_a, "threads"_a);
   module.def("built_with_cuda", &built_with_cuda);
+  module.def(
+      "gpu_name", [](int cuda_index) { return gpu_properties(Device{cuda_index}).name; }, "cuda_index"_a);
+  module.def(
+      "gpu_capability", [](int cuda_index) { return gpu_properties(Device{cuda_index}).compute_capability; },
+      "cuda_index"_a);
 }
 
 }  // namespace

@@ -165,7 +165,7 @@ def test_a_budget_is_met_to_the_byte_or_refused(device, bundle, load):
 def test_a_plan_is_followed_on_its_own_gpu_alone(device, load, tmp_path):
     with pytest.raises(Failed, match="pipeline is missing"):
         load_plan(tmp_path, device, "Voodoo")
-    for gpu in ["Voodoo", *([torch.cuda.get_device_name()] if device == "cuda" else [])]:
+    for gpu in ["Voodoo", *([_core.gpu_name(0)] if device == "cuda" else [])]:
         plan = load_plan(tmp_path, device, gpu, pipeline="full-decode")
         assert (b"ignoring the plan" in (library.welter_plan_warning(plan) or b"")) == (gpu == "Voodoo")
         matrix = load(["gate"], device=device, plan=plan)
@@ -176,7 +176,7 @@ def test_a_plan_is_followed_on_its_own_gpu_alone(device, load, tmp_path):
 
 def test_a_pass_gives_each_product_its_own_matrix(device, load, weights, tmp_path):
     on_gpu, names = device == "cuda", ["gate", "key", "up"]
-    gpu = torch.cuda.get_device_name() if on_gpu else "Voodoo"
+    gpu = _core.gpu_name(0) if on_gpu else "Voodoo"
     plan = load_plan(tmp_path, device, gpu, pipeline="full-decode", decode_multiprocessors=16)
     matrices = {name: load([name], device=device, plan=plan) for name in names}
     library.welter_plan_destroy(plan)

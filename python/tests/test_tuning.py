@@ -138,7 +138,7 @@ def test_a_plan_for_another_device_is_ignored_with_a_warning(device, tmp_path):
 
 @pytest.mark.gpu
 def test_loading_picks_up_the_cached_plan(tmp_path):
-    gpu = torch.cuda.get_device_name()
+    gpu = _core.gpu_name(0)
     cached = tmp_path / "cache/welter/plans" / (re.sub("[^A-Za-z0-9]", "-", gpu) + ".json")
     write_plan(cached, gpu, pipeline="full-decode", decode_multiprocessors=0)
     layer = wt.compress(torch.nn.Linear(256, 256, device="cuda", dtype=torch.bfloat16))

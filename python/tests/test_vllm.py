@@ -215,7 +215,9 @@ def test_our_norm_replaces_the_compilers_without_a_warning(tmp_path, monkeypatch
 @pytest.mark.gpu
 def test_our_norm_reaches_a_model_on_transformers_code(llama, monkeypatch):
     """As Llama is from vLLM 0.35 on. In its own process, since vLLM 0.32 changes transformers' classes for good."""
-    if torch.cuda.get_device_capability()[0] != 9:
+    from welter import _core
+
+    if _core.gpu_capability(0) != 90:
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
     ungraphed = {"enforce_eager": False, "compilation_config": {"cudagraph_mode": "NONE"}}

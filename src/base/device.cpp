@@ -5,10 +5,12 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <new>
 
 #include "base/driver.hpp"
 #include "base/gpu.hpp"
+#include "base/stand_in.hpp"
 #include "welter/error.hpp"
 
 #ifdef WELTER_HAS_CUDA
@@ -93,9 +95,22 @@ int gpu_count() {
   return count;
 }
 
-const GpuProperties& gpu_properties(Device device) {
+const GpuProperties& real_gpu_properties(Device device) {
   require_gpu(device);
   static const std::vector<GpuProperties> gpus = query_gpus();
+  return gpus[device.cuda_index];
+}
+
+const GpuProperties& gpu_properties(Device device) {
+  require_gpu(device);
+  static const std::vector<GpuProperties> gpus = [] {
+    const char* isa = std::getenv("WELTER_GPU_ISA");
+    std::vector<GpuProperties> held;
+    for (int index = 0; index < gpu_count(); ++index) {
+      held.push_back(held_to(real_gpu_properties(Device{index}), isa == nullptr ? "" : isa));
+    }
+    return held;
+  }();
   return gpus[device.cuda_index];
 }
 #else

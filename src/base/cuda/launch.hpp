@@ -7,6 +7,7 @@
 #include "base/cuda/kernel_pointer.hpp"
 #include "base/cuda/runtime.hpp"
 #include "base/host_device.hpp"
+#include "base/stand_in.hpp"
 
 namespace welter::cuda {
 
@@ -29,7 +30,7 @@ bool takes_pdl(KernelPointer<Parameters...> kernel, Device device) {
   const DeviceGuard guard(device);
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)), "reading a kernel's attributes");
-  return attributes.ptxVersion >= 90;
+  return attributes.ptxVersion >= 90 && gpu_properties(device).compute_capability >= 90;
 }
 
 /// The kernel alone decides the parameters' types, so arguments convert to them as in any call, or do not compile.
@@ -38,10 +39,11 @@ void launch(KernelPointer<Parameters...> typed_kernel, const LaunchShape& shape,
             const std::type_identity_t<Parameters>&... parameters) {
   const auto* kernel = reinterpret_cast<const void*>(typed_kernel);
   const DeviceGuard guard(queue.device);
-  if (shape.shared_bytes > 0) {
+  const GpuProperties& real = real_gpu_properties(queue.device);
+  const int shared_bytes = stand_in_shared_bytes(real, gpu_properties(queue.device), shape.shared_bytes);
+  if (shared_bytes > 0) {
     // Always the same limit, so that threads which launch one kernel at once cannot undercut each other.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               gpu_properties(queue.device).shared_bytes_per_block),
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, real.shared_bytes_per_block),
           "raising a kernel's shared memory");
   }
   std::array<cudaLaunchAttribute, 2> attributes{};
@@ -54,7 +56,7 @@ void launch(KernelPointer<Parameters...> typed_kernel, const LaunchShape& shape,
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  const cudaLaunchConfig_t config{shape.grid,       dim3(shape.threads), static_cast<std::size_t>(shape.shared_bytes),
+  const cudaLaunchConfig_t config{shape.grid,       dim3(shape.threads), static_cast<std::size_t>(shared_bytes),
                                   stream_of(queue), attributes.data(),   count};
   std::array<void*, sizeof...(Parameters)> pointers{const_cast<Parameters*>(&parameters)...};
   check(cudaLaunchKernelExC(&config, kernel, pointers.data()), "launching a kernel");

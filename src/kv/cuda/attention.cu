@@ -40,7 +40,8 @@ class PageLoader {
     look_up();
   }
 
-  __device__ __forceinline__ void start_next(const PageRing<SliceBytes>& ring, int stage, bool is_read_once) {
+  template <class Ring>
+  __device__ __forceinline__ void start_next(const Ring& ring, int stage, bool is_read_once) {
     if (next_ >= end_) return ring.skip();
     const int page = __shfl_sync(~0U, pages_, next_);
     const bool exists = attention_.cache.has(page);
@@ -113,10 +114,13 @@ __device__ __forceinline__ void append_token(kv::AppendOperation append, HeadSha
 }
 
 /// The grid is ranges x heads x groups of rows. A block's warps have consecutive ranges, or the slices of one head.
-template <int KeyChannels, int ValueChannels, int Tiles>
+template <int KeyChannels, int ValueChannels, int Tiles, bool HasTma>
 __global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlockWarps)
     attend_ranges(const __grid_constant__ Attention attention, const __grid_constant__ kv::AppendOperation append,
                   const __grid_constant__ AttentionSchedule schedule, const __grid_constant__ PartialResults results) {
+#if __CUDA_ARCH__ < 900
+  if (HasTma) return;  // The host launches such a kernel only where it was compiled for a GPU with TMA.
+#endif
   using Warp = WarpAttention<KeyChannels, ValueChannels, Tiles>;
   constexpr HeadShape kShape{KeyChannels, ValueChannels};
   constexpr int kSlices = kShape.slices();
@@ -132,7 +136,7 @@ __global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlock
 
   typename Warp::Exchange exchange(attention_memory);
   std::byte* planes = attention_memory + Warp::Exchange::kBytes + warp * warp_bytes(kShape, schedule.stages);
-  const PageRing<kShape.slice_bytes()> ring(planes + kShape.correction_bytes(), schedule.stages);
+  const PageRing<kShape.slice_bytes(), HasTma> ring(planes + kShape.correction_bytes(), schedule.stages);
   kv::clear_plane(planes, kShape.correction_bytes());
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
@@ -198,13 +202,14 @@ __global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlock
 }
 
 struct AttentionKernel {
-  KernelPointer<Attention, kv::AppendOperation, AttentionSchedule, PartialResults> function;
+  KernelPointer<Attention, kv::AppendOperation, AttentionSchedule, PartialResults> with_tma, without_tma;
   int exchange_bytes;
 };
 
 template <int KeyChannels, int ValueChannels, int Tiles>
 AttentionKernel kernel_of() {
-  return {&attend_ranges<KeyChannels, ValueChannels, Tiles>,
+  return {&attend_ranges<KeyChannels, ValueChannels, Tiles, true>,
+          &attend_ranges<KeyChannels, ValueChannels, Tiles, false>,
           WarpAttention<KeyChannels, ValueChannels, Tiles>::Exchange::kBytes};
 }
 
@@ -264,7 +269,8 @@ void attend(const Attention& attention, const kv::AppendOperation& append, const
   const bool pdl = takes_pdl(&merge_segments, queue.device);
   const PartialResults results(attention, workspace);
   const int block_ranges = schedule.block_warps / shape.slices();
-  launch(kernel_for(shape, schedule.tiles).function,
+  const AttentionKernel kernel = kernel_for(shape, schedule.tiles);
+  launch(pdl ? kernel.with_tma : kernel.without_tma,  // TMA and PDL came with the same GPUs.
          {.grid = dim3(ceil_div(schedule.ranges.count, block_ranges), attention.cache.heads, schedule.row_groups),
           .threads = schedule.block_warps * kLanes,
           .shared_bytes = schedule.shared_bytes,

@@ -13,12 +13,11 @@ inline constexpr int kMostPageStages = 4;
 inline constexpr int kPageBarrierBytes = kMostPageStages * ptx::Barrier::kBytes;
 
 /// Each stage is filled, or skipped, before it is waited for. All lanes have left a stage before it is filled again.
-template <int StageBytes>
+template <int StageBytes, bool HasTma>
 class PageRing {
  public:
   [[nodiscard]] __device__ std::byte* at(int stage) const { return memory_ + stage * StageBytes; }
 
-#if __CUDA_ARCH__ >= 900
   __device__ PageRing(std::byte* memory, int stages) : memory_(memory), stages_(stages) {
     if (const int lane = threadIdx.x % simt::kLanes; lane < stages) barrier(lane).init(1);
     ptx::publish_barriers();
@@ -47,7 +46,16 @@ class PageRing {
   [[nodiscard]] __device__ ptx::Barrier barrier(int stage) const {
     return {ptx::shared_address(at(stages_)) + stage * ptx::Barrier::kBytes};
   }
-#else
+
+  std::byte* memory_;
+  int stages_;
+};
+
+template <int StageBytes>
+class PageRing<StageBytes, false> {
+ public:
+  [[nodiscard]] __device__ std::byte* at(int stage) const { return memory_ + stage * StageBytes; }
+
   __device__ PageRing(std::byte* memory, int stages) : memory_(memory), stages_(stages) {}
 
   __device__ __forceinline__ void fill(int stage, const std::byte* from, bool /*is_read_once*/) const {
@@ -71,7 +79,6 @@ class PageRing {
   }
 
  private:
-#endif
   std::byte* memory_;
   int stages_;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/stand_in.hpp"
 #include "welter/error.hpp"
 
 namespace welter {
@@ -18,7 +19,6 @@ constexpr int kBandTokens = 2048;
 // An SM has four register files, and each warp lives in one of them.
 constexpr int kRegisterFiles = 4;
 constexpr int kRegistersPerFile = 16384;
-constexpr int kReservedSharedBytes = 1024;
 
 int blocks_by_registers(const MatrixInfo& matrix, const Schedule& schedule) {
   const Generation& generation = generation_of(schedule.kernel);

@@ -9,6 +9,7 @@ from torch import nn
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.linear import LinearBase, MergedColumnParallelLinear
 
+from welter import _core
 from welter.integrations.vllm import norm, patches
 from welter.integrations.vllm.methods import WelterLinearMethod, WelterVocabularyMethod, packed_layers
 from welter.integrations.vllm.options import options_of
@@ -42,7 +43,7 @@ def may_fuse_swiglu(engine: Any) -> bool:
 
 
 def _has_pdl(engine: Any) -> bool:
-    return engine.device_config.device_type == "cuda" and torch.cuda.get_device_capability()[0] == 9
+    return engine.device_config.device_type == "cuda" and _core.gpu_capability(torch.cuda.current_device()) == 90
 
 
 class ModelPacker:
