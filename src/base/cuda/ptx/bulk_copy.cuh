@@ -1,4 +1,6 @@
 // Hopper's Tensor Memory Accelerator (TMA). Each copy into shared memory reports its bytes to a barrier.
+//
+// A copy into the block's own memory says `.shared::cta`. For sm_120, `.shared::cluster` compiles to a system call.
 #pragma once
 
 #include <cuda.h>
@@ -24,8 +26,8 @@ __device__ __forceinline__ CachePolicy cache_policy(bool read_once) {
 __device__ __forceinline__ void bulk_copy(SharedAddress to, const void* from, int bytes, Barrier landed,
                                           CachePolicy policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(to),
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+          to),
       "l"(from), "r"(bytes), "r"(landed.address), "l"(policy)
       : "memory");
 }
@@ -44,8 +46,7 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
 __device__ __forceinline__ void copy_box(SharedAddress to, const CUtensorMap& map, int column, int row,
                                          Barrier landed) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
-          to),
+      "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
       "l"(&map), "r"(column), "r"(row), "r"(landed.address)
       : "memory");
 }
