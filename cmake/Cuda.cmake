@@ -19,16 +19,14 @@ if(NOT WELTER_HAS_CUDA)
   return()
 endif()
 
-if(SKBUILD AND NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  # A wheel has machine code for every GPU, since a driver refuses PTX from a toolkit newer than itself. Most of nvcc's
-  # time goes into making PTX, so that is made twice and assembled six times.
+option(WELTER_ALL_GPUS "Compile for every supported GPU, and not only for those of this machine" OFF)
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  include(${CMAKE_CURRENT_LIST_DIR}/Gpus.cmake)
+  welter_choose_gpus(architectures)
+  welter_gpu_options(codes "${architectures}")
+  message(STATUS "Welter: machine code for the GPU architectures ${architectures}")
   set(CMAKE_CUDA_ARCHITECTURES OFF)
-  set(codes "-gencode=arch=compute_80,code=[sm_80,sm_86,sm_89]"
-            "-gencode=arch=compute_90,code=[sm_90,sm_100,sm_120,compute_90]")
   add_compile_options("$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<NOT:$<BOOL:$<TARGET_PROPERTY:WELTER_HOPPER_ONLY>>>>:${codes}>")
-else()
-  # Machine code for Ampere and Hopper, and PTX that the driver compiles for every later GPU.
-  set(CMAKE_CUDA_ARCHITECTURES 80 90-real CACHE STRING "GPU architectures of the portable kernels")
 endif()
 enable_language(CUDA)
 find_package(CUDAToolkit 12.8 REQUIRED)
