@@ -190,6 +190,27 @@ welter_status welter_pass_multiply(welter_pass* pass, const welter_matrix* matri
 /// Makes the queue wait for the side stream, so that its later work may reuse the slots, and destroys the pass.
 void welter_pass_end(welter_pass* pass);
 
+// ---- Streaming
+
+/// Sends matrices from host memory to a device shortly before their turn, on a stream of its own. It learns their
+/// order.
+typedef struct welter_streamer welter_streamer;
+
+/// As `welter_choose_layouts`, for matrices that may exceed the budget. It also sets `streamed[i]` to 1 for each matrix
+/// that is to stay in host memory, and to 0 for the others. Those others and a ring of `*ring_bytes` fit the budget.
+welter_status welter_choose_streamed(const welter_bundle* bundle, const welter_source* sources, size_t count,
+                                     size_t budget_bytes, const welter_queue* queue, welter_layout* layouts,
+                                     uint8_t* streamed, size_t* ring_bytes);
+
+/// Allocates a ring of that size on the device. The streamer may be destroyed before its matrices.
+welter_status welter_streamer_create(size_t ring_bytes, int32_t device, welter_streamer** streamer);
+void welter_streamer_destroy(welter_streamer* streamer);
+
+/// Moves a matrix into pinned host memory and frees it on the device, so no pass or graph may be using it. Waits for
+/// the queue. Every function still takes the matrix and gives the same bits, but its products need a larger workspace.
+/// In a CUDA graph each product copies the matrix just before it runs.
+welter_status welter_matrix_stream(welter_matrix* matrix, const welter_streamer* streamer, const welter_queue* queue);
+
 // ---- The KV cache
 //
 // Each type and function here is the one of the same name in kv_cache.hpp, which has the contracts.

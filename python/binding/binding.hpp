@@ -33,5 +33,6 @@ void bind_norm(nb::module_& module);
 void bind_plans(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_routing(nb::module_& module);
+void bind_streaming(nb::module_& module);
 
 }  // namespace welter::python

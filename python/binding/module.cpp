@@ -74,6 +74,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code.
   welter::python::bind_products(module);
   welter::python::bind_plans(module);
   welter::python::bind_linear(module);
+  welter::python::bind_streaming(module);
   welter::python::bind_routing(module);
   welter::python::bind_norm(module);
   welter::python::bind_kv_cache(module);

@@ -2,10 +2,11 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_uint8, c_uint64, c_void_p
 
 import pytest
 import torch
@@ -160,6 +161,28 @@ def test_a_budget_is_met_to_the_byte_or_refused(device, bundle, load):
     assert bytes_under(least) == least
     most = bytes_under(-1)  # SIZE_MAX.
     assert list(layouts) == [PALETTE] * 3 and least < bytes_under(most - 1) < most
+
+
+def test_what_exceeds_a_budget_is_streamed_and_gives_the_same_bits(device, bundle, load):
+    parts, queue = [(["gate"], LINEAR), (["up"], LINEAR), (["gate", "up"], SWIGLU)] * 4, queue_on(device)
+    sources, layouts, streamed = (Source * 12)(*(source(*part) for part in parts)), (c_int32 * 12)(), (c_uint8 * 12)()
+    ring_bytes = result_of(c_size_t, "choose_streamed", bundle, sources, 12, 1_500_000, queue, layouts, streamed).value
+    matrices = [load(*part, layout, device) for part, layout in zip(parts, layouts, strict=True)]
+    sizes = [result_of(MatrixInfo, "matrix_describe", matrix).bytes for matrix in matrices]
+    assert (
+        1_200_000 < ring_bytes + sum(size for size, goes in zip(sizes, streamed, strict=True) if not goes) <= 1_500_000
+    )
+
+    x, streamer = activations(3, 256, device=device), result_of(c_void_p, "streamer_create", ring_bytes, queue.device)
+    expected = [multiply(matrix, x) for matrix in matrices]
+    for matrix in itertools.compress(matrices, streamed):
+        call("matrix_stream", matrix, streamer, queue)
+    library.welter_streamer_destroy(streamer)
+    running = result_of(c_void_p, "pass_begin", (c_void_p * 12)(*matrices), 12, 3, None, 0, queue, None)
+    for within in (None, None, running):
+        for matrix, y in zip(matrices, expected, strict=True):
+            assert_same_bits(multiply(matrix, x, within=within), y)
+    library.welter_pass_end(running)
 
 
 def test_a_plan_is_followed_on_its_own_gpu_alone(device, load, tmp_path):

@@ -107,7 +107,7 @@ def test_an_older_vllm_is_refused_by_its_number_and_a_newer_one_is_tried(llama, 
         ({"welter": {"memory": "1kB"}}, "least"),
         ({"welter": {"plan": "no-plan.json"}}, "no-plan.json"),
         ({"load_format": "runai_streamer"}, "cannot read a bundle"),
-        ({"cpu_offload_gb": 1}, "--cpu-offload-gb does not work"),
+        ({"cpu_offload_gb": 1, "cpu_offload_params": {"mlp"}}, "--cpu-offload-params does not work"),
         ({"linear_backend": "cutlass"}, "--linear-backend cutlass does not work"),
     ],
 )

@@ -38,6 +38,10 @@ class Probe:
         }
         torch.save((packed, wt.weight_bytes(model)), Path(folder) / f"rank{self.rank}.pt")
 
+    def streamed_bytes(self):
+        storages = {getattr(weight, "_storage", None) for weight in self.model_runner.get_model().parameters()}
+        return sum(each.nbytes for each in storages if each is not None and each.is_streamed)
+
     def save_draft_weights(self, file):
         weights = self.get_draft_model().named_parameters()
         torch.save({name: each.unpack().cpu() for name, each in weights if isinstance(each, wt.PackedTensor)}, file)

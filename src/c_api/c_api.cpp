@@ -8,6 +8,7 @@
 #include "base/text.hpp"
 #include "load/budget.hpp"
 #include "load/merge.hpp"
+#include "load/streamed_linear.hpp"
 #include "welter/kv_cache.hpp"
 #include "welter/linear.hpp"
 #include "welter/welter.h"
@@ -33,10 +34,16 @@ struct welter_plan {
 
 struct welter_matrix {
   Linear linear;
+  std::unique_ptr<const StreamedLinear> streamed{};  // If there is one, `linear` refers to its bytes.
+};
+
+struct welter_streamer {
+  std::shared_ptr<Streamer> streamer;
 };
 
 struct welter_pass {
   Pass pass;
+  Queue queue;
 };
 
 namespace {
@@ -124,7 +131,9 @@ Product runnable(const welter_product* product) {
 
 std::vector<const Linear*> layers_of(const welter_matrix* const* order, size_t count) {
   std::vector<const Linear*> layers;
-  for (const welter_matrix* matrix : array_of(order, count, "order")) layers.push_back(&REQUIRED(matrix)->linear);
+  for (const welter_matrix* matrix : array_of(order, count, "order")) {
+    if (!REQUIRED(matrix)->streamed) layers.push_back(&matrix->linear);
+  }
   return layers;
 }
 
@@ -141,6 +150,31 @@ std::vector<std::size_t> tensors_of(const welter_bundle* bundle, const welter_so
     }
   }
   return tensors;
+}
+
+std::vector<MatrixSizes> sizes_of(const welter_bundle* bundle, const welter_source* sources, size_t count,
+                                  const Queue& queue) {
+  std::vector<MatrixSizes> sizes;
+  for (const welter_source& source : array_of(sources, count, "sources")) {
+    const std::vector<std::size_t> tensors = tensors_of(bundle, &source);
+    const DenseMatrix weights = read_merged(bundle->reader, tensors, source.role == WELTER_SWIGLU, queue);
+    const auto bytes_in = [&](Layout layout) { return resident_bytes(weights.view, layout, Unpacked::dense, queue); };
+    sizes.push_back({bytes_in(Layout::palette), bytes_in(Layout::huffman), source.role != WELTER_EMBEDDING});
+  }
+  return sizes;
+}
+
+std::int64_t budget_of(size_t bytes) { return static_cast<std::int64_t>(std::min<size_t>(bytes, INT64_MAX / 2)); }
+
+void write_layouts(std::span<const MatrixSizes> sizes, std::int64_t budget_bytes, welter_layout* layouts) {
+  std::ranges::transform(choose_layouts(sizes, 0, budget_bytes), layouts,
+                         [](Layout layout) { return static_cast<welter_layout>(layout); });
+}
+
+void multiply_alone(const welter_matrix& matrix, const Product& product, std::span<std::byte> workspace,
+                    const Queue& queue) {
+  if (matrix.streamed) return matrix.streamed->multiply(product, workspace, queue);
+  matrix.linear.multiply(product, workspace, queue);
 }
 
 }  // namespace
@@ -228,19 +262,47 @@ welter_status welter_choose_layouts(const welter_bundle* bundle, const welter_so
   return guarded([&] {
     if (count == 0) return;
     REQUIRED(layouts);
-    const Queue checked = queue_of(queue);
-    std::vector<MatrixSizes> sizes;
-    for (const welter_source& source : array_of(sources, count, "sources")) {
-      const std::vector<std::size_t> tensors = tensors_of(bundle, &source);
-      const DenseMatrix weights = read_merged(bundle->reader, tensors, source.role == WELTER_SWIGLU, checked);
-      const auto bytes_in = [&](Layout layout) {
-        return resident_bytes(weights.view, layout, Unpacked::dense, checked);
-      };
-      sizes.push_back({bytes_in(Layout::palette), bytes_in(Layout::huffman), source.role != WELTER_EMBEDDING});
-    }
-    const auto budget = static_cast<std::int64_t>(std::min<size_t>(budget_bytes, INT64_MAX / 2));
-    std::ranges::transform(choose_layouts(sizes, 0, budget), layouts,
-                           [](Layout layout) { return static_cast<welter_layout>(layout); });
+    write_layouts(sizes_of(bundle, sources, count, queue_of(queue)), budget_of(budget_bytes), layouts);
+  });
+}
+
+welter_status welter_choose_streamed(const welter_bundle* bundle, const welter_source* sources, size_t count,
+                                     size_t budget_bytes, const welter_queue* queue, welter_layout* layouts,
+                                     uint8_t* streamed, size_t* ring_bytes) {
+  return guarded([&] {
+    REQUIRED(ring_bytes);
+    array_of(layouts, count, "layouts");
+    array_of(streamed, count, "streamed");
+    const std::vector<MatrixSizes> sizes = sizes_of(bundle, sources, count, queue_of(queue));
+    const Offloading chosen = choose_streamed(sizes, 0, budget_of(budget_bytes));
+    std::int64_t least_bytes = 0;
+    for (const MatrixSizes& matrix : sizes) least_bytes += std::min(matrix.palette_bytes, matrix.huffman_bytes);
+    write_layouts(sizes, std::max(budget_of(budget_bytes), least_bytes), layouts);
+    std::ranges::copy(chosen.is_streamed, streamed);
+    *ring_bytes = chosen.ring_bytes;
+  });
+}
+
+welter_status welter_streamer_create(size_t ring_bytes, int32_t device, welter_streamer** streamer) {
+  return guarded([&] {
+    REQUIRED(streamer);
+    struct WithRing {
+      WithRing(size_t bytes, Device place) : ring(bytes, place), streamer(ring.span(), place) {}
+      Buffer ring;
+      Streamer streamer;
+    };
+    const auto both = std::make_shared<WithRing>(ring_bytes, device_of(device));
+    *streamer = new welter_streamer{{both, &both->streamer}};
+  });
+}
+
+void welter_streamer_destroy(welter_streamer* streamer) { delete streamer; }
+
+welter_status welter_matrix_stream(welter_matrix* matrix, const welter_streamer* streamer, const welter_queue* queue) {
+  return guarded([&] {
+    REQUIRED(matrix);
+    matrix->streamed = std::make_unique<StreamedLinear>(matrix->linear, REQUIRED(streamer)->streamer, queue_of(queue));
+    matrix->linear = matrix->streamed->linear();
   });
 }
 
@@ -280,15 +342,17 @@ welter_status welter_workspace_bytes(const welter_matrix* matrix, const welter_p
   return guarded([&] {
     const Product checked = product_of(product);
     const Linear& linear = REQUIRED(matrix)->linear;
-    *REQUIRED(bytes) = std::max(linear.workspace_bytes(checked), linear.workspace_bytes_ahead(checked));
+    *REQUIRED(bytes) = matrix->streamed
+                           ? matrix->streamed->workspace_bytes(checked)
+                           : std::max(linear.workspace_bytes(checked), linear.workspace_bytes_ahead(checked));
   });
 }
 
 welter_status welter_multiply(const welter_matrix* matrix, const welter_product* product, void* workspace,
                               size_t workspace_bytes, const welter_queue* queue) {
   return guarded([&] {
-    REQUIRED(matrix)->linear.multiply(runnable(product), bytes_of(workspace, workspace_bytes, "workspace"),
-                                      queue_of(queue));
+    multiply_alone(*REQUIRED(matrix), runnable(product), bytes_of(workspace, workspace_bytes, "workspace"),
+                   queue_of(queue));
   });
 }
 
@@ -312,15 +376,17 @@ welter_status welter_pass_begin(const welter_matrix* const* order, size_t count,
   return guarded([&] {
     REQUIRED(pass);
     const std::span memory = bytes_of(slots, slot_bytes, "slots");
-    *pass = new welter_pass{{layers_of(order, count), tokens, memory, queue_of(queue), side_stream}};
+    *pass = new welter_pass{{layers_of(order, count), tokens, memory, queue_of(queue), side_stream}, queue_of(queue)};
   });
 }
 
 welter_status welter_pass_multiply(welter_pass* pass, const welter_matrix* matrix, const welter_product* product,
                                    void* workspace, size_t workspace_bytes) {
   return guarded([&] {
-    REQUIRED(pass)->pass.multiply(REQUIRED(matrix)->linear, runnable(product),
-                                  bytes_of(workspace, workspace_bytes, "workspace"));
+    REQUIRED(pass);
+    const std::span memory = bytes_of(workspace, workspace_bytes, "workspace");
+    if (REQUIRED(matrix)->streamed) return multiply_alone(*matrix, runnable(product), memory, pass->queue);
+    pass->pass.multiply(matrix->linear, runnable(product), memory);
   });
 }
 

@@ -6,9 +6,12 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <fstream>
+#include <numeric>
 #include <string>
 
 #include "base/text.hpp"
+#include "load/ring.hpp"
 #include "weights/schedule/schedule.hpp"
 #include "welter/error.hpp"
 
@@ -23,6 +26,33 @@ constexpr std::pair<const char*, double> kUnits[] = {{"", 1},         {"B", 1}, 
 
 std::int64_t saving_of(const MatrixSizes& matrix) {
   return std::max<std::int64_t>(matrix.palette_bytes - matrix.huffman_bytes, 0);
+}
+
+std::int64_t least_of(const MatrixSizes& matrix) { return std::min(matrix.palette_bytes, matrix.huffman_bytes); }
+
+[[noreturn]] void refuse_budget(std::int64_t budget_bytes, std::int64_t least) {
+  throw Error(fmt::format("the model does not fit in {} bytes: the least that would do is {} bytes ({}MiB)",
+                          budget_bytes, least, (least + kMebibyte - 1) / kMebibyte));
+}
+
+/// Chooses amounts that add up to `excess`, or else all of them, and calls `choose` with their indices. As in
+/// Bresenham's algorithm, every prefix gives at least its proportional part, and barely more. Returns what is left of
+/// the excess.
+template <class Amount, class Choose>
+std::int64_t choose_evenly(std::span<const MatrixSizes> matrices, std::int64_t excess, const Amount& amount_of,
+                           const Choose& choose) {
+  std::int64_t possible = 0;
+  for (const MatrixSizes& matrix : matrices) possible += amount_of(matrix);
+  std::int64_t passed = 0;
+  std::int64_t chosen = 0;
+  for (std::size_t index = 0; index < matrices.size(); ++index) {
+    const std::int64_t amount = amount_of(matrices[index]);
+    passed += amount;
+    if (amount == 0 || __int128{chosen} * possible >= __int128{passed} * excess) continue;
+    choose(index);
+    chosen += amount;
+  }
+  return excess - chosen;
 }
 
 }  // namespace
@@ -63,11 +93,7 @@ std::vector<Layout> choose_layouts(std::span<const MatrixSizes> matrices, std::i
     excess += matrix.palette_bytes;
     possible += saving_of(matrix);
   }
-  if (excess > possible) {
-    const std::int64_t least = budget_bytes + excess - possible;
-    throw Error(fmt::format("the model does not fit in {} bytes: the least that would do is {} bytes ({}MiB)",
-                            budget_bytes, least, (least + kMebibyte - 1) / kMebibyte));
-  }
+  if (excess > possible) refuse_budget(budget_bytes, budget_bytes + excess - possible);
 
   // A look-up costs next to nothing in either layout, so those matrices go first.
   std::vector layouts(matrices.size(), Layout::palette);
@@ -75,21 +101,79 @@ std::vector<Layout> choose_layouts(std::span<const MatrixSizes> matrices, std::i
     if (matrices[index].is_multiplied || saving_of(matrices[index]) == 0) continue;
     layouts[index] = Layout::huffman;
     excess -= saving_of(matrices[index]);
-    possible -= saving_of(matrices[index]);
+  }
+  choose_evenly(
+      matrices, excess, [](const MatrixSizes& matrix) { return matrix.is_multiplied ? saving_of(matrix) : 0; },
+      [&](std::size_t index) { layouts[index] = Layout::huffman; });
+  return layouts;
+}
+
+std::int64_t ring_bytes(std::span<const MatrixSizes> matrices, bool is_streaming) {
+  constexpr std::int64_t kUsualMostBytes = 384 * kMebibyte;
+  std::vector<std::int64_t> slots;
+  std::int64_t saving = 0;
+  for (const MatrixSizes& matrix : matrices) {
+    if (matrix.decoded_bytes > 0) {
+      slots.push_back(2 * matrix.decoded_bytes);  // The values and, at most about as large, their scratch.
+      saving += matrix.decoded_bytes - least_of(matrix);
+    } else if (is_streaming && matrix.is_multiplied && !matrix.is_routed) {
+      slots.push_back(least_of(matrix));
+    }
+  }
+  // Half of all bytes lie in slots of the typical size or less. The largest, such as a head, is no guide.
+  std::ranges::sort(slots);
+  std::int64_t typical = 0;
+  std::int64_t left = std::reduce(slots.begin(), slots.end());
+  for (auto slot = slots.begin(); left > 0; left -= 2 * typical) typical = *slot++;
+  typical = round_up<std::int64_t>(typical, kSlotAlignment);
+  const std::int64_t wanted = std::min(3 * typical, std::max(kUsualMostBytes, 2 * typical));
+  if (is_streaming) return wanted;
+  return saving / 8 < typical ? 0 : std::min(saving / 8, wanted);
+}
+
+std::int64_t host_room_bytes() {
+  constexpr std::int64_t kSpareBytes = 2048 * kMebibyte;
+  auto room = static_cast<std::int64_t>(kMostBytes);
+  std::ifstream memory("/proc/meminfo");
+  for (std::string word; memory >> word;) {
+    if (std::int64_t kibibytes = 0; word == "MemAvailable:" && memory >> kibibytes) room = kibibytes * 1024;
+  }
+  if (std::int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) room = std::min(room, limit);
+  return std::max<std::int64_t>(room - kSpareBytes, 0);
+}
+
+Offloading choose_streamed(std::span<const MatrixSizes> matrices, std::int64_t other_bytes, std::int64_t budget_bytes) {
+  if (other_bytes > budget_bytes) refuse_budget(budget_bytes, other_bytes);
+  // The GPU reads what it needs of an embedding or of experts straight from the host.
+  const auto needs_ring = [](const MatrixSizes& matrix) { return matrix.is_multiplied && !matrix.is_routed; };
+  Offloading result;
+  std::int64_t excess = other_bytes - budget_bytes;
+  const auto reserve_ring = [&] {
+    result.ring_bytes = std::min(ring_bytes(matrices, true), budget_bytes - other_bytes);
+    excess += result.ring_bytes;
+  };
+  for (const MatrixSizes& matrix : matrices) {
+    result.is_streamed.push_back(matrix.is_streamed);
+    if (!matrix.is_streamed) excess += least_of(matrix);
+    if (matrix.is_streamed && needs_ring(matrix) && result.ring_bytes == 0) reserve_ring();
   }
 
-  // As in Bresenham's algorithm, every prefix of the model saves at least its proportional part of the excess, and
-  // barely more.
-  std::int64_t passed = 0;
-  std::int64_t saved = 0;
-  for (std::size_t index = 0; index < matrices.size(); ++index) {
-    if (!matrices[index].is_multiplied) continue;
-    passed += saving_of(matrices[index]);
-    if (__int128{saved} * possible >= __int128{passed} * excess) continue;
-    layouts[index] = Layout::huffman;
-    saved += saving_of(matrices[index]);
+  const auto stream = [&](const auto& is_candidate) {
+    excess = choose_evenly(
+        matrices, excess,
+        [&](const MatrixSizes& matrix) { return !matrix.is_streamed && is_candidate(matrix) ? least_of(matrix) : 0; },
+        [&](std::size_t index) { result.is_streamed[index] = true; });
+  };
+  stream([](const MatrixSizes& matrix) { return !matrix.is_multiplied; });
+  stream([](const MatrixSizes& matrix) { return matrix.is_multiplied && matrix.is_routed; });
+  if (excess > 0 && result.ring_bytes == 0) reserve_ring();
+  // A matrix that takes over half of the ring leaves the bus idle while it is read, so those go last.
+  for (const bool is_large : {false, true}) {
+    stream([&](const MatrixSizes& matrix) {
+      return needs_ring(matrix) && (2 * least_of(matrix) > result.ring_bytes) == is_large;
+    });
   }
-  return layouts;
+  return result;
 }
 
 }  // namespace welter

@@ -19,6 +19,10 @@ struct MatrixSizes {
   std::int64_t palette_bytes = 0;
   std::int64_t huffman_bytes = 0;
   bool is_multiplied = true;  ///< This is false for an embedding that is only looked up.
+  bool is_routed = false;     ///< It is a stack of experts, of which a product reads only some.
+  /// Values in the stored form have their one size in both fields above, and their original size here. Others have 0.
+  std::int64_t decoded_bytes = 0;
+  bool is_streamed = false;  ///< It is settled that this one stays in host memory.
 };
 
 /// What becomes of a matrix that is not `worth_packing`.
@@ -38,6 +42,25 @@ std::int64_t slot_reserve_bytes(std::int64_t weights);
 /// smallest budget that would do.
 std::vector<Layout> choose_layouts(std::span<const MatrixSizes> matrices, std::int64_t other_bytes,
                                    std::int64_t budget_bytes);
+
+/// The size of a `Streamer`'s ring for these matrices. If none of them is streamed, the ring only decodes stored values
+/// ahead, and takes at most an eighth of what packing those saves.
+std::int64_t ring_bytes(std::span<const MatrixSizes> matrices, bool is_streaming);
+
+/// What the host could give to streamed weights now: its available memory, within any limit of this container, less
+/// 2 GiB for the rest of the process.
+std::int64_t host_room_bytes();
+
+struct Offloading {
+  std::vector<bool> is_streamed;
+  std::int64_t ring_bytes = 0;  ///< It is 0 if nothing needs it.
+};
+
+/// Chooses the matrices that stay in host memory, so that the others in their smaller layout, the ring and
+/// `other_bytes` fit the budget. Those that cost the bus least go first: embeddings, and then experts. The rest are
+/// spread evenly over the order of use, so that resident ones run while they travel. Throws if `other_bytes` cannot
+/// fit.
+Offloading choose_streamed(std::span<const MatrixSizes> matrices, std::int64_t other_bytes, std::int64_t budget_bytes);
 
 }  // namespace welter
 #pragma GCC visibility pop

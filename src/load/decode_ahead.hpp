@@ -11,8 +11,7 @@
 
 namespace welter {
 
-/// One pass through a model. Two slots take turns: one is read while the other is filled. Events keep a slot from being
-/// filled before its last reader is done.
+/// One pass through a model in a known order, on a `Ring` of two slots: one is read while the other is filled.
 ///
 /// It never allocates device memory or synchronises. A CUDA graph can capture it, from construction to destruction.
 class DecodeAhead {

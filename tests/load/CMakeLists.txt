@@ -1,4 +1,4 @@
-welter_add_tests(load_test linear_test.cpp)
+welter_add_tests(load_test linear_test.cpp streaming_test.cpp)
 if(WELTER_HAS_CUDA)
   target_sources(load_test PRIVATE decode_ahead_test.cpp)
   target_link_libraries(load_test PRIVATE welter_cuda_runtime)

@@ -1,5 +1,6 @@
 """Packing a diffusers model as it loads, through diffusers' tables of quantizers. Importing this registers it."""
 
+import sys
 import weakref
 from typing import Any
 
@@ -32,6 +33,10 @@ class WelterQuantizer(DiffusersQuantizer):
     def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
         if hasattr(self, "loader"):  # This is diffusers' second call, which has the final map.
             self.loader.follow(device_map)
+
+    def get_cuda_warm_up_factor(self) -> int:
+        """diffusers starts by allocating this fraction of the model on the GPU, which may be more than a budget."""
+        return sys.maxsize if self.quantization_config.offload else super().get_cuda_warm_up_factor()
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         self.files = tuple(checkpoint_files)

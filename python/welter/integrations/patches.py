@@ -199,6 +199,39 @@ def _offload_group(original: Any, group: Any) -> None:
     original(group)
 
 
+def _teach_group_offloading(module: Any) -> None:
+    _wrap(module.ModuleGroup, "offload_", torch.compiler.disable(_offload_group))
+    if hasattr(module, "_apply_to_inner_tensors"):  # Earlier releases call the weight's own methods.
+        _wrap(module, "_apply_to_inner_tensors", _move_packed_bytes)
+
+
+def _move_packed_bytes(original: Any, tensor: Any, fn: Any) -> Any:
+    """diffusers moves a tensor subclass by moving the tensors inside it, of which ours has only a handle."""
+    if not isinstance(tensor, PackedTensor):
+        return original(tensor, fn)
+    moved = tensor.with_bytes(fn)
+    vars(moved)["_is_param"] = isinstance(tensor, nn.Parameter)  # diffusers swaps this into the parameter's place.
+    return moved
+
+
+def _teach_layerwise_casting(module: Any) -> None:
+    """diffusers casts an FP8 layer up for each call and then down again, which would leave it unpacked."""
+
+    def cast_up(original: Any, hook: Any, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        weights = {name: each for name, each in layer._parameters.items() if isinstance(each, PackedTensor)}
+        hook.packed = {name: each for name, each in weights.items() if each.dtype == hook.storage_dtype}
+        for name, weight in hook.packed.items():
+            layer._parameters[name] = nn.Parameter(weight.to(hook.compute_dtype), weight.trainable)
+        return original(hook, layer, *args, **kwargs)
+
+    def put_back(original: Any, hook: Any, layer: nn.Module, output: Any) -> Any:
+        layer._parameters.update(vars(hook).pop("packed", {}))
+        return original(hook, layer, output)
+
+    _wrap(module.LayerwiseCastingHook, "pre_forward", cast_up)
+    _wrap(module.LayerwiseCastingHook, "post_forward", put_back)
+
+
 # ---- All libraries
 
 
@@ -245,7 +278,5 @@ when_imported("transformers.trainer", _teach_trainer)
 when_imported("diffusers.configuration_utils", lambda module: _teach_load_config(module.ConfigMixin))
 when_imported("diffusers.models.modeling_utils", _teach_diffusers)
 when_imported("diffusers.pipelines.pipeline_utils", lambda module: _teach_saving(module.DiffusionPipeline))
-when_imported(
-    "diffusers.hooks.group_offloading",
-    lambda module: _wrap(module.ModuleGroup, "offload_", torch.compiler.disable(_offload_group)),
-)
+when_imported("diffusers.hooks.group_offloading", _teach_group_offloading)
+when_imported("diffusers.hooks.layerwise_casting", _teach_layerwise_casting)

@@ -1,7 +1,6 @@
-"""A memory budget: which matrices must be `huffman` for a model to fit. The native `choose_layouts` has the rule."""
+"""A memory budget: which matrices must be `huffman`, or be streamed, for a model to fit. The rules are native."""
 
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from welter.torch.storage import Storage
 from welter.torch.tensor import PackedTensor
 
 # Upper estimates for typical weights, for planning before any values can be read.
-BYTES_PER_WEIGHT = {"dense": 2.0, "palette": 1.53, "huffman": 1.4, "block": 1.56}
+BYTES_PER_WEIGHT = {"dense": 2.0, "palette": 1.53, "huffman": 1.4, "block": 1.56, "stored": 1.76}
 # The matrices yet to come are taken to be this much larger than those seen, so that few have to be packed again.
 _CAUTION = 1.005
 
@@ -23,8 +22,15 @@ _Names = tuple[str, ...]  # The weights of one matrix.
 class Claim(NamedTuple):
     """What is known of a matrix before it is read."""
 
-    weights: int
+    weights: int  # In BF16's worth: half its bytes.
     is_multiplied: bool
+    is_routed: bool = False
+    is_stored: bool = False
+
+    def with_size(self, least_bytes: int, is_streamed: bool) -> tuple[int, int, bool, bool, int, bool]:
+        """As the native rules of streaming take it."""
+        decoded_bytes = 2 * self.weights if self.is_stored else 0
+        return least_bytes, least_bytes, self.is_multiplied, self.is_routed, decoded_bytes, is_streamed
 
 
 class Sizes(NamedTuple):
@@ -42,7 +48,7 @@ class Budget:
         self._claims = claims
         self._measured: dict[_Names, Sizes] = {}
         self._chosen: dict[_Names, str] = {}
-        self._names_of = weakref.WeakKeyDictionary[Storage, _Names]()
+        self._streamed: dict[_Names, bool] = {}
         self._plan: dict[_Names, str] | None = None
 
     def regroup(self, claims: dict[_Names, Claim]) -> None:
@@ -55,10 +61,7 @@ class Budget:
     def plan(self) -> dict[_Names, str]:
         """A layout for each matrix. If the budget looks too small, that is the smallest one."""
         if self._plan is None:
-            rates, matrices = self._bytes_per_weight(), []
-            for names, claim in self._claims.items():
-                estimate = Sizes(*(round(claim.weights * rate) for rate in rates))
-                matrices.append((*self._measured.get(names, estimate), claim.is_multiplied))
+            matrices = [(*sizes, self._claims[names].is_multiplied) for names, sizes in self._sizes().items()]
             available_bytes = self._total_bytes - self._other_bytes - self._scratch_bytes()
             least_bytes = sum(min(matrix[:2]) for matrix in matrices)
             layouts = _core.choose_layouts(matrices, 0, max(available_bytes, least_bytes))
@@ -86,22 +89,50 @@ class Budget:
             layout = self._chosen[names] = "huffman"
         return layout
 
-    def track(self, names: _Names, storage: Storage) -> None:
-        self._names_of[storage] = names
+    def must_stream(self, names: _Names, is_forced: bool) -> bool:
+        """Whether a matrix that has just been packed goes to the host, which is whatever stays nearer to the plan."""
+        least = {each: min(sizes) for each, sizes in self._sizes().items()}
+        matrices = [self._claims[each].with_size(size, False) for each, size in least.items()]
+        chosen, _ = _core.choose_streamed(matrices, self._other_bytes + self._scratch_bytes(), self._total_bytes)
+        plan = dict(zip(least, chosen, strict=True))
+        self._streamed[names] = False
+        excess = sum(least[each] * (plan[each] - is_streamed) for each, is_streamed in self._streamed.items())
+        self._streamed[names] = is_forced or 2 * excess > least[names]
+        return self._streamed[names]
 
-    def enforce(self, model: nn.Module) -> int:
-        """Packs matrices again, in place, if estimates have let `model` outgrow the budget. Returns the bytes left."""
+    def enforce(
+        self, model: nn.Module, names_of: Mapping[Storage, _Names], stream: Callable[[Storage], None] | None
+    ) -> int:
+        """Makes `model` fit, if estimates have let it outgrow the budget, and returns the bytes left.
+
+        It packs matrices again, in place. If that is not enough and there is a `stream`, it hands some to that.
+        """
         held = [each for each in held_weights(model) if isinstance(each, Tensor) or not each.packing.stays_on_host]
-        ours = {each: self._names_of[each] for each in held if isinstance(each, Storage) and each in self._names_of}
+        ours = {each: names_of[each] for each in held if isinstance(each, Storage) and each in names_of}
+        other_bytes = sum(map(_resident_bytes, held)) - sum(map(_resident_bytes, ours)) + self._scratch_bytes()
+        if stream is not None:
+            least = [self._claims[of].with_size(min(self._measured[of]), each.is_streamed) for each, of in ours.items()]
+            chosen, ring_bytes = _core.choose_streamed(least, other_bytes, self._total_bytes)
+            other_bytes += ring_bytes
+            for storage in [each for each, goes in zip(ours, chosen, strict=True) if goes and not each.is_streamed]:
+                stream(storage)
+        ours = {each: names for each, names in ours.items() if not each.is_streamed}
         sizes = [
             (each.nbytes, self._measured[names].huffman, self._claims[names].is_multiplied)
             for each, names in ours.items()
         ]
-        other_bytes = sum(each.nbytes for each in held) - sum(each.nbytes for each in ours) + self._scratch_bytes()
         for storage, layout in zip(ours, _core.choose_layouts(sizes, other_bytes, self._total_bytes), strict=True):
             if layout == "huffman":
                 storage.hold(*native.encode(storage.matrix.decode(), layout))
-        return self._total_bytes - sum(each.nbytes for each in held)
+        return self._total_bytes - sum(map(_resident_bytes, held))
+
+    def _sizes(self) -> dict[_Names, Sizes]:
+        """Measured, or else estimated."""
+        rates = self._bytes_per_weight()
+        return {
+            names: self._measured.get(names) or Sizes(*(round(claim.weights * rate) for rate in rates))
+            for names, claim in self._claims.items()
+        }
 
     def _has_estimates(self) -> bool:
         return not self._claims.keys() <= self._measured.keys()
@@ -117,6 +148,10 @@ class Budget:
     def _scratch_bytes(self) -> int:
         counts = (claim.weights for claim in self._claims.values() if claim.is_multiplied and self._decode_ahead)
         return _core.slot_reserve_bytes(max(counts, default=0))
+
+
+def _resident_bytes(held: Storage | Tensor) -> int:
+    return 0 if isinstance(held, Storage) and held.is_streamed else held.nbytes
 
 
 def held_weights(model: nn.Module) -> list[Storage | Tensor]:

@@ -73,8 +73,12 @@ class PackedLinear(nn.Linear):
         packing = weight._storage.packing
         if packing.mode == "exact" and input.dim() != 2 and (input.dim() == 1 or not input.is_contiguous()):
             return F.linear(input, _as_it_was(weight), bias)
-        if is_plain_inference(input, weight, bias) and weight._is_all_rows:
-            return weight._storage.matrix.multiply(input, bias)
+        if is_plain_inference(input, weight, bias):
+            if weight._is_all_rows:
+                return weight._storage.matrix.multiply(input, bias)
+            if weight._can_lend():
+                with weight._lend() as values:
+                    return F.linear(input, values, bias)
         if not weight.requires_grad:
             weight = weight.detach()  # `Module.to` cannot move a packed parameter that an autograd graph still holds.
         # Left to itself, PyTorch makes a strided batch times a frozen weight a batched product, which has no shortcut.
@@ -116,6 +120,7 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 def check_exact_schedules(module: nn.Module, token_counts: Iterable[int] = ()) -> None:
     """If `module` multiplies by an exact packed weight, finds the fused schedules that it may use."""
     weight, bias = local_part(module._parameters.get("weight")), module._parameters.get("bias")
-    is_exact = isinstance(weight, PackedTensor) and weight._storage.packing.mode == "exact"
+    packing = weight._storage.packing if isinstance(weight, PackedTensor) else None
+    is_exact = packing is not None and packing.is_matrix and packing.mode == "exact"
     if is_exact and weight.is_cuda and not isinstance(module, nn.Embedding):
         _exact.check(weight._storage.matrix, bias is not None, token_counts)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from welter import _core
 from welter._hub import BaseArgument
 from welter._methods import METHOD
-from welter.torch.files import stored_tensors
+from welter.torch.files import StoredTensor, stored_tensors
 from welter.torch.models import ModelPacker
 from welter.torch.packer import Options
 from welter.torch.sharding import is_sharded, local_part, sharded_like
@@ -64,12 +64,18 @@ class Loader:
         paths = [file for file in files if Path(file).suffix == ".safetensors"]
         self.stored = stored_tensors(paths, config.base, lazily=False, download=True)
 
-        def read(name: str) -> Tensor | None:
-            stored = self.stored.get(name) or self.stored.get(name.removeprefix(f"{prefix}."))
-            if stored is None or stored.shape != self.packer.selected[name].weight.shape:
-                return None
-            return stored.read(_first_gpu_or_cpu(device_map)).bfloat16()
+        in_files = self.stored
 
+        def find(name: str) -> StoredTensor | None:
+            return in_files.get(name) or in_files.get(name.removeprefix(f"{prefix}."))
+
+        def read(name: str) -> Tensor | None:
+            stored, placeholder = find(name), self.packer.selected[name].weight
+            if stored is None or stored.shape != placeholder.shape:
+                return None
+            return stored.read(_first_gpu_or_cpu(device_map)).to(placeholder.dtype)
+
+        self.packer.read_from(find)
         self.packer.measure(read)
 
     def follow(self, device_map: Any) -> None:

@@ -3,15 +3,16 @@
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from welter.torch import merge
+from welter.torch import merge, stored
 from welter.torch._budget import BYTES_PER_WEIGHT, held_weights
+from welter.torch.files import StoredTensor
 from welter.torch.linear import PackedLinear, check_exact_schedules
 from welter.torch.packer import Merge, Options, Packer, Weight
 from welter.torch.sharding import check_sharding, is_sharded, local_part, sharded_like
@@ -31,6 +32,7 @@ class Packable(NamedTuple):
     transposed: bool = False
     is_experts: bool = False
     adapt: Callable[[Any, Options], None] | None = None  # Has the module compute in the way that suits the options.
+    is_matrix: bool = True  # Any other weight is packed only with `all_weights=True`.
 
     @property
     def weight(self) -> Tensor:
@@ -38,9 +40,11 @@ class Packable(NamedTuple):
 
 
 def _find_in_pytorch(module: nn.Module) -> list[Packable]:
-    is_known = isinstance(module, nn.Linear) or (isinstance(module, nn.Embedding) and module.max_norm is None)
+    is_matrix = isinstance(module, nn.Linear) or (isinstance(module, nn.Embedding) and module.max_norm is None)
+    is_known = is_matrix or isinstance(module, nn.modules.conv._ConvNd)
     # A weight that is computed on each access is not among the module's parameters.
-    return [Packable(module, "weight")] if is_known and module._parameters.get("weight") is not None else []
+    has_weight = is_known and module._parameters.get("weight") is not None
+    return [Packable(module, "weight", is_matrix=is_matrix)] if has_weight else []
 
 
 # Each finds the packable weights of the modules that it knows. A library with other kinds of layer adds one.
@@ -55,7 +59,7 @@ class ModelPacker:
 
     def __init__(self, model: nn.Module, options: Options, tied: Mapping[str, str] | None = None) -> None:
         check_sharding(model, options)
-        self.model, self.options, packable = model, options, find_packable(model)
+        self.model, self.options, packable = model, options, find_packable(model, options.packs_all)
         self.selected = {name: entry for name, entry in packable.items() if _is_selected(name, options)}
         if options.batch_invariant and any(entry.is_experts for entry in self.selected.values()):
             raise ValueError("batch_invariant=True does not cover packed experts: leave them out with only=")
@@ -82,7 +86,9 @@ class ModelPacker:
             looks_up = [isinstance(module, nn.Embedding) for module, _ in self.holders[first]]
             entry = self.selected[first]
             on_host = entry.is_experts and options.host_experts
-            weights[first] = Weight(tensor.shape, not all(looks_up), any(looks_up), entry.transposed, on_host=on_host)
+            weights[first] = Weight(tensor.shape, not all(looks_up), any(looks_up), entry.transposed)._replace(
+                on_host=on_host, value_bytes=tensor.dtype.itemsize, is_matrix=entry.is_matrix
+            )
             if tensor.is_meta:  # A library that is about to load the model looks at the modules' classes first.
                 self._adapt(first)
 
@@ -92,15 +98,32 @@ class ModelPacker:
         self._replacements: dict[str, Tensor] = {}
 
     def measure(self, read: Callable[[str], Tensor | None]) -> None:
-        """As `Packer.measure`. Only weights that the model holds in BF16 are read."""
-        self._packer.measure(lambda name: read(name) if _is_bf16(weight := self.selected[name].weight) else weight)
+        """As `Packer.measure`. Only weights of a type that is packed are read."""
+        self._packer.measure(lambda name: read(name) if self._packs(weight := self.selected[name].weight) else weight)
+
+    def read_from(self, find: Callable[[str], StoredTensor | None]) -> None:
+        """Lets streamed weights for which the host has no room stay in the files in which this finds them."""
+        self._packer.offloader.find_stored = find
+
+    def stream(self, names: Collection[str]) -> bool:
+        """Streams these parameters, unless over 3% of their bytes are not packed and so would take the GPU's memory."""
+        sizes = {name: self.model.get_parameter(name) for name in names}
+        packed = {name for name, weight in sizes.items() if name in self._first_names and self._packs(weight)}
+        rest_bytes = sum(weight.nbytes for name, weight in sizes.items() if name not in packed)
+        if not packed or self.options.unpacks or rest_bytes > 0.03 * sum(each.nbytes for each in sizes.values()):
+            return False
+        self._packer.streamed.update(self._first_names[name] for name in packed)
+        return True
 
     def bytes_per_element(self, name: str, placeholder: Tensor) -> float:
         """An estimate, for dividing a model between devices before it is loaded."""
-        if name not in self.selected or not _is_bf16(placeholder):
+        if name not in self.selected or not self._packs(placeholder):
             return placeholder.element_size()
-        if self.selected[name].is_experts and self.options.host_experts:
+        is_streamed = self.options.offload or self._first_names[name] in self._packer.streamed
+        if is_streamed or (self.selected[name].is_experts and self.options.host_experts):
             return 0
+        if not (_is_bf16(placeholder) and self.selected[name].is_matrix):
+            return BYTES_PER_WEIGHT[stored.LAYOUT] * placeholder.element_size() / 2
         return BYTES_PER_WEIGHT[self._packer.planned_layout(self._first_names[name])]
 
     def keep_apart(self) -> None:
@@ -139,9 +162,13 @@ class ModelPacker:
         self._packer.finish(self.model)
         _log_summary(self.model, self.options, was_asked)
 
+    def _packs(self, weight: Tensor) -> bool:
+        return _is_bf16(weight) or (self.options.packs_all and stored.can_store(weight.dtype))
+
     def _find_merges(self) -> Iterator[tuple[Merge, merge.Candidate]]:
         # Merging would untie a tied weight, and a projection that two parents share can be in only one matrix.
         free = {self.selected[name].module: name for name, holders in self.holders.items() if len(holders) == 1}
+        free = {module: name for module, name in free.items() if _is_bf16(self.selected[name].weight)}
         for candidate in merge.find_candidates(self.model):
             if len(free.keys() & candidate.members) == len(candidate.members):
                 yield Merge(tuple(map(free.pop, candidate.members)), candidate.swiglu), candidate
@@ -164,8 +191,8 @@ class ModelPacker:
                 module._load_state_dict_pre_hooks.pop("welter", None)  # type: ignore[call-overload]
             else:
                 thaw_when_replaced(module)
-            if type(module) in (nn.Linear, PackedLinear) and _is_bf16(entry.weight):
-                module.__class__ = nn.Linear if self.options.unpacks else PackedLinear
+            if type(module) in (nn.Linear, PackedLinear):
+                module.__class__ = PackedLinear if self._packs(entry.weight) and not self.options.unpacks else nn.Linear
         if entry.adapt is not None:
             entry.adapt(entry.module, self.options)
 
@@ -182,6 +209,8 @@ def compress(
     plan: str | os.PathLike[str] | None = None,
     decode_ahead: bool = False,
     batch_invariant: bool = False,
+    all_weights: bool = False,
+    offload: bool | int | str = False,
 ) -> ModuleT:
     """Packs the BF16 weights of `model`'s linear layers, embeddings and experts in place, and returns it.
 
@@ -199,8 +228,12 @@ def compress(
         plan: A file from tuning, for `use_plan`. By default a GPU follows the cached plan, if there is one.
         decode_ahead: Run each call of the model in `decoding_ahead`, and keep room for its slots in the budget.
         batch_invariant: Make a token's output from each product the same however many others share it.
+        all_weights: Also pack FP16, FP8 and F32 weights, and convolutions. They are decoded for each use.
+        offload: Keep what exceeds `memory`, or without a budget every packed weight, in host memory, and send each to
+            the GPU ahead of its turn. A size limits that host memory. It implies `all_weights`.
     """
-    options = Options(layout, exact, only, merge, host_experts, memory, plan, decode_ahead, batch_invariant)
+    usual = layout, exact, only, merge, host_experts, memory, plan, decode_ahead, batch_invariant
+    options = Options(*usual, all_weights=all_weights, offload=offload)
     offloaded = [name for name, each in model.named_parameters() if isinstance(each, PackedTensor) and each.is_meta]
     if any(_is_selected(name, options) for name in offloaded):
         raise ValueError("an offloaded weight cannot be packed again: give these options to from_pretrained instead")
@@ -229,13 +262,14 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(weight.nbytes for weight in held_weights(model))
 
 
-def find_packable(model: nn.Module) -> dict[str, Packable]:
-    """Every parameter that could be packed, under each of its names."""
+def find_packable(model: nn.Module, all_weights: bool = False) -> dict[str, Packable]:
+    """Every parameter that could be packed, or that is, under each of its names."""
     return {
         f"{prefix}.{entry.attribute}".removeprefix("."): entry
         for prefix, module in model.named_modules(remove_duplicate=False)
         for find in FINDERS
         for entry in find(module)
+        if entry.is_matrix or all_weights or isinstance(entry.weight, PackedTensor)
     }
 
 
@@ -253,14 +287,15 @@ def _as_parameter(values: Tensor) -> nn.Parameter:
 
 
 def _log_summary(model: nn.Module, options: Options, was_asked: bool) -> None:
-    packable = find_packable(model)
-    packed_count = original_bytes = packed_bytes = 0
+    packable = find_packable(model, options.packs_all)
+    packed_count = original_bytes = packed_bytes = streamed_bytes = 0
     ordinary_bytes: Counter[str] = Counter()
     for name, parameter in model.named_parameters():
         weight = local_part(parameter)
         if isinstance(weight, PackedTensor):
             packed_count += 1
-            original_bytes += 2 * weight.numel()
+            original_bytes += weight.dtype.itemsize * weight.numel()
+            streamed_bytes += weight.nbytes if weight._storage.is_streamed else 0
             packed_bytes += weight.nbytes
         else:
             ordinary_bytes[_why_ordinary(name, weight, packable, options)] += weight.nbytes
@@ -269,10 +304,11 @@ def _log_summary(model: nn.Module, options: Options, was_asked: bool) -> None:
     unexpected_bytes = ordinary_bytes.total() - ordinary_bytes[_NOT_SELECTED]
     is_short = was_asked and unexpected_bytes > original_bytes / 10 and options.layout != "dense"
     level = logging.WARNING if is_short else logging.INFO
+    streamed = f"Of those, {streamed_bytes / 1e6:,.2f} MB are streamed from the host. " if streamed_bytes else ""
     logger.log(
         level,
         f"Welter packed {packed_count} weights from {original_bytes / 1e6:,.2f} MB to {packed_bytes / 1e6:,.2f} MB. "
-        f"Not packed: {rest}.",
+        f"{streamed}Not packed: {rest}.",
     )
 
 
@@ -284,6 +320,6 @@ def _why_ordinary(name: str, weight: Tensor, packable: dict[str, Packable], opti
         return "of norms, biases and other layers"
     if not _is_selected(name, options):
         return _NOT_SELECTED
-    if weight.dtype != torch.bfloat16:
+    if weight.dtype != torch.bfloat16 and not (options.packs_all and stored.can_store(weight.dtype)):
         return f"of {weight.dtype}"
     return "that would not shrink" if weight.device.type in ("cpu", "cuda") else f"on {weight.device.type}"

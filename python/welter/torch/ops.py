@@ -68,7 +68,7 @@ gather_rows = define(
     lambda rows, handle, in_features: rows.new_empty((*rows.shape, in_features), dtype=torch.bfloat16),
 )
 decode = define(
-    "decode(Tensor handle, int[] shape, Device device) -> Tensor",
-    lambda handle, shape, device: matrix_of(handle).decode(),
-    lambda handle, shape, device: handle.new_empty(shape, dtype=torch.bfloat16, device=device),
+    "decode(Tensor handle, int[] shape, Device device, ScalarType? dtype=None) -> Tensor",
+    lambda handle, *description: matrix_of(handle).decode(),
+    lambda handle, shape, device, dtype=torch.bfloat16: handle.new_empty(shape, dtype=dtype, device=device),
 )

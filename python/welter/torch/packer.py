@@ -8,15 +8,16 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from welter import _core
-from welter.torch import native, slabs
+from welter.torch import native, slabs, stored
 from welter.torch._budget import Budget, Claim, Sizes
+from welter.torch._offload import Offloader, connect, plan_feed
 from welter.torch.plans import follow_plan
 from welter.torch.storage import Packing, Storage
 from welter.torch.tensor import PackedTensor, pack
@@ -35,6 +36,8 @@ class Options:
     plan: str | os.PathLike[str] | None = None
     decode_ahead: bool = False
     batch_invariant: bool = False
+    all_weights: bool = field(default=False, kw_only=True)
+    offload: bool | int | str = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.layout != "auto" and self.layout not in _core.LAYOUTS:
@@ -45,8 +48,12 @@ class Options:
             raise ValueError("exact=True rules out batch_invariant=True: BF16's own outputs depend on the batch")
         if self.mode != "fast" and (self.plan is not None or self.decode_ahead):
             raise ValueError(f"{self.mode}=True rules out plan= and decode_ahead=True: such products follow no plan")
-        if self.memory_bytes is not None and self.layout != "auto":
+        if self.memory_bytes is not None and self.layout != "auto" and not self.offload:
             raise ValueError(f"memory= chooses the layouts itself, so layout must be 'auto', not {self.layout!r}")
+        if (self.offload_bytes or self.offload) and self.unpacks:
+            raise ValueError("offload= streams packed weights, so it rules out layout='dense'")
+        if self.all_weights and self.batch_invariant:
+            raise ValueError("batch_invariant=True rules out all_weights=True: PyTorch multiplies by those weights")
         if self.plan is not None:
             _core.read_plan(self.plan)  # So that a malformed one is refused before any work.
         if self.only is not None:
@@ -59,6 +66,15 @@ class Options:
     @property
     def memory_bytes(self) -> int | None:
         return None if self.memory is None else _core.parse_bytes(str(self.memory))
+
+    @property
+    def offload_bytes(self) -> int | None:
+        return None if isinstance(self.offload, bool) else _core.parse_bytes(str(self.offload))
+
+    @property
+    def packs_all(self) -> bool:
+        """Whether weights of other types, and convolutions, are packed. Only a packed weight can be streamed."""
+        return bool(self.all_weights or self.offload) and not self.unpacks and not self.batch_invariant
 
     @property
     def unpacks(self) -> bool:
@@ -76,6 +92,8 @@ class Weight(NamedTuple):
     paired: bool = False  # Its two halves are the gate and up of a fused SwiGLU.
     forced: bool = False  # It is packed even if that saves nothing.
     on_host: bool = False  # It stays in pinned host memory, and does not count against a budget.
+    value_bytes: int = 2
+    is_matrix: bool = True  # False for a weight that Welter has no product for, such as a convolution's.
 
 
 class Merge(NamedTuple):
@@ -106,10 +124,15 @@ class Packer:
         self.options, self._weights, self._served_as = options, weights, served_as
         # The matrix that each weight goes into. A weight that stays apart is a merge of one.
         self._matrices = {name: Merge((name,)) for name in weights}
+        self._stored = {name for name, weight in weights.items() if weight.value_bytes != 2 or not weight.is_matrix}
         self._matrices |= {name: merge for merge in merges for name in merge.names}
         self._waiting: dict[str, Tensor] = {}
         self._done: set[Merge] = set()
         self._loose = weakref.WeakKeyDictionary[Storage, bool]()  # Not yet in a slab, and whether each is a table.
+        self._names_of = weakref.WeakKeyDictionary[Storage, tuple[str, ...]]()  # All that this has packed.
+        # The weights that are streamed whatever a budget says. An engine may add to them before it packs any.
+        self.streamed = set(weights) if options.offload and options.memory is None else set()
+        self.offloader = Offloader(options.offload_bytes)
         self._budget = None
         if options.memory_bytes is not None:
             self._budget = Budget(options.memory_bytes, other_bytes, options.decode_ahead, self._claims())
@@ -119,7 +142,7 @@ class Packer:
 
         If all can be read, the layouts are settled now, and a budget that is too small is refused now.
         """
-        if self._budget is None:
+        if self._budget is None or self.options.offload:  # Streaming makes up for any wrong estimate.
             return
         for matrix in dict.fromkeys(each for name, each in self._matrices.items() if not self._weights[name].on_host):
             parts = [part for part in map(read, matrix.names) if part is not None]
@@ -128,9 +151,11 @@ class Packer:
         self._budget.check()
 
     def planned_layout(self, name: str) -> str:
+        if self.options.layout != "auto":
+            return self.options.layout
         if self._budget is not None and not self._weights[name].on_host:
             return self._budget.plan()[self._matrices[name].names]
-        return "palette" if self.options.layout == "auto" else self.options.layout
+        return "huffman" if name in self.streamed else "palette"
 
     def pack(self, name: str, values: Tensor) -> dict[str, Tensor]:
         """What the model should hold from now on, by name. An ordinary weight that gains nothing comes back as it is.
@@ -141,7 +166,8 @@ class Packer:
         if any(each not in self._waiting for each in matrix.names):
             return {name: values}
         parts = [self._waiting[each] for each in matrix.names]
-        if len({(part.device, part.dtype) for part in parts}) > 1:
+        is_stored = self._is_stored(values, self._weights[name])
+        if len({(part.device, part.dtype) for part in parts}) > 1 or (is_stored and len(parts) > 1):
             return self.keep_apart([matrix])
         for each in matrix.names:
             del self._waiting[each]
@@ -156,37 +182,58 @@ class Packer:
         """Gives up these merges, or all that are incomplete. Packs the parts that were waiting, and returns them."""
         names = [name for merge in merges or set(self._matrices.values()) - self._done for name in merge.names]
         self._matrices |= {name: Merge((name,)) for name in names}
-        if self._budget is not None:
-            self._budget.regroup(self._claims())
+        self._regroup()
         return {name: self.pack(name, self._waiting[name])[name] for name in names if name in self._waiting}
 
     def finish(self, model: nn.Module) -> None:
         """Call this once `model` holds all that `pack` gave. It raises if the model cannot meet the budget."""
-        left_bytes = None if self._budget is None else self._budget.enforce(model)
+        stream = self.offloader.stream if self.options.offload else None
+        left_bytes = None if self._budget is None else self._budget.enforce(model, self._names_of, stream)
+        storage_of = {names: storage for storage, names in self._names_of.items()}
+        claims = {storage_of[names]: claim for names, claim in self._claims().items() if names in storage_of}
+        feed = plan_feed(claims, left_bytes)
+        left_bytes = None if left_bytes is None else left_bytes - feed.ring_bytes
+        loose = {storage: is_table for storage, is_table in self._loose.items() if not storage.is_streamed}
         if self._served_as is None:
-            slabs.compact(dict(self._loose))
+            slabs.compact(loose)
         else:
-            loose_bytes = sum(storage.nbytes for storage in self._loose)
+            loose_bytes = sum(storage.nbytes for storage in loose)
             room = slabs.ROOM if left_bytes is None else min(slabs.ROOM, left_bytes / max(loose_bytes, 1))
-            slabs.fill(dict(self._loose), room)
+            slabs.fill(loose, room)
         self._loose.clear()
+        connect(claims, feed)
         follow_plan(model, self.options.plan, self.options.decode_ahead, left_bytes)
 
+    def _regroup(self) -> None:
+        if self._budget is not None:
+            self._budget.regroup(self._claims())
+
     def _claims(self) -> dict[tuple[str, ...], Claim]:
-        return {
-            matrix.names: Claim(
-                sum(math.prod(self._weights[each].shape) for each in matrix.names), weight.is_multiplied
-            )
-            for name, matrix in self._matrices.items()
-            if not (weight := self._weights[name]).on_host
-        }
+        claims = {}
+        for name, matrix in self._matrices.items():
+            if not (weight := self._weights[name]).on_host:
+                size = sum(math.prod(self._weights[each].shape) for each in matrix.names) * weight.value_bytes // 2
+                # Stored values are decoded whole, even to look up a row or to use one expert.
+                is_stored = name in self._stored and self.options.packs_all
+                is_routed = len(weight.shape) == 3 and not (is_stored or self.options.exact)
+                claims[matrix.names] = Claim(size, weight.is_multiplied or is_stored, is_routed, is_stored)
+        return claims
+
+    def _is_stored(self, values: Tensor, weight: Weight) -> bool:
+        """Whether these values are packed in the stored form, if they are packed."""
+        is_other = values.dtype != torch.bfloat16 or not weight.is_matrix
+        return self.options.packs_all and is_other and stored.can_store(values.dtype) and _has_values(values)
 
     def _sizes(self, matrix: Merge, values: Tensor) -> Sizes:
-        if not _can_pack(values):
-            return Sizes(values.nbytes, values.nbytes)
-        weight = self._weights[matrix.names[0]]
+        weight, size = self._weights[matrix.names[0]], values.numel() * values.dtype.itemsize
+        if self._is_stored(values, weight):
+            info = _in_stored_form(values)._storage.info
+            size = info.packed_bytes if self._is_kept(info, weight) else size
+        if not _can_pack(values, weight):
+            return Sizes(size, size)
         rows = Packing(tuple(values.shape), weight.transposed, weight.paired).matrix_of(values.detach().contiguous())
-        infos = (native.measure(rows, layout) for layout in Sizes._fields)
+        asked = self.options.layout
+        infos = (native.measure(rows, layout if asked == "auto" else asked) for layout in Sizes._fields)
         return Sizes(*(info.packed_bytes if self._is_kept(info, weight) else rows.nbytes for info in infos))
 
     def _is_kept(self, info: _core.MatrixInfo, weight: Weight) -> bool:
@@ -195,22 +242,38 @@ class Packer:
 
     def _pack_matrix(self, matrix: Merge, parts: list[Tensor]) -> list[Tensor]:
         weight, values = self._weights[matrix.names[0]], _joined(parts, matrix.interleaved)
+        original, is_stored = values, self._is_stored(values, weight)
+        if is_stored:  # Only packing tells their size, so they are packed first.
+            values = _in_stored_form(values)
+            if matrix.names[0] not in self._stored:
+                self._stored.add(matrix.names[0])
+                self._regroup()
         budget = None if weight.on_host else self._budget
         if budget is None:
             layout = self.planned_layout(matrix.names[0])
         else:
             layout = budget.choose(matrix.names, lambda: self._sizes(matrix, values))
+            layout = layout if self.options.layout == "auto" else self.options.layout
 
-        packed = None
-        if _can_pack(values) and not self.options.unpacks:
+        packed: Any = None
+        if is_stored:
+            packed = values
+            self._loose[packed._storage] = weight.is_table
+        elif _can_pack(values, weight) and not self.options.unpacks:
             packed = self._encoded(values, layout, weight, merged=len(parts) > 1)
         if packed is None or not self._is_kept(packed._storage.info, weight):
             return [_unpacked(part) for part in parts]
 
-        if weight.on_host:
+        is_streamed = matrix.names[0] in self.streamed or (weight.on_host and is_stored)
+        if budget is not None and self.options.offload:
+            is_streamed = budget.must_stream(matrix.names, is_streamed)
+        if weight.on_host and not is_stored:
             packed._storage.keep_in_host_memory()
-        if budget is not None:
-            budget.track(matrix.names, packed._storage)
+        elif is_streamed:
+            self._loose.pop(packed._storage, None)
+            packed = self.offloader.place(matrix.names, packed, original)
+        if packed.nbytes > 0:
+            self._names_of[packed._storage] = matrix.names
         if self._served_as is not None and self._budget is None:  # A budget's last word may still repack a matrix.
             self._fill_a_slab()
         views = [packed]
@@ -248,21 +311,35 @@ def is_trainable(weight: Tensor) -> bool:
     return weight.requires_grad or not isinstance(weight, nn.Parameter)
 
 
-def _can_pack(values: Tensor) -> bool:
-    return values.dtype == torch.bfloat16 and values.device.type in ("cpu", "cuda") and values.numel() > 0
+def _has_values(values: Tensor) -> bool:
+    return values.device.type in ("cpu", "cuda") and values.numel() > 0
+
+
+def _can_pack(values: Tensor, weight: Weight) -> bool:
+    """In a resident layout."""
+    return values.dtype == torch.bfloat16 and weight.is_matrix and _has_values(values)
+
+
+def _in_stored_form(values: Tensor) -> PackedTensor:
+    is_kept = isinstance(values, PackedTensor) and values._is_whole() and values._storage.route is None
+    if is_kept and values._layout == stored.LAYOUT:  # type: ignore[attr-defined]
+        return values.detach()  # type: ignore[return-value]
+    return pack(values, stored.LAYOUT)
 
 
 def _is_packed_as(values: PackedTensor, layout: str, weight: Weight) -> bool:
     packing = values._storage.packing
     is_in_order = values._is_whole() and (packing.transposed, packing.paired) == (weight.transposed, weight.paired)
-    return is_in_order and values._storage.info.layout == layout and (weight.on_host or not packing.stays_on_host)
+    is_in_place = (weight.on_host or not packing.stays_on_host) and not values._storage.is_streamed
+    return is_in_order and is_in_place and values._storage.info.layout == layout
 
 
 def _unpacked(weight: Tensor) -> Tensor:
     if not isinstance(weight, PackedTensor):
         return weight
     with torch.no_grad():
-        return nn.Parameter(weight.unpack(), is_trainable(weight))
+        values = weight._values() if weight._is_whole() else weight.unpack()  # A convolution keeps its strides.
+        return nn.Parameter(values, is_trainable(weight))
 
 
 def _joined(parts: Sequence[Tensor], interleaved: bool) -> Tensor:

@@ -99,7 +99,7 @@ def multiplied_on(device: torch.device, model: nn.Module) -> list[Storage]:
     modules = (module for module in model.modules() if not isinstance(module, nn.Embedding))
     weights: Iterator[Tensor | None] = (module._parameters.get("weight") for module in modules)
     storages = dict.fromkeys(weight._storage for weight in weights if isinstance(weight, PackedTensor))
-    return [each for each in storages if each.device == device and each.packing.mode == "fast"]
+    return [each for each in storages if each.device == device and each.packing.mode == "fast" and not each.is_streamed]
 
 
 class _HookedPass(threading.local):

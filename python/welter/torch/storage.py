@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from welter import _core
-from welter.torch import native, ops
+from welter.torch import native, ops, stored
 from welter.torch.matrix import Matrix
+from welter.torch.streaming import Route, StreamedMatrix, Supply
 
 # Rows that are written wait beside the packed bytes, until there are this many or a product needs them.
 MOST_EDITED_ROWS = 1024
@@ -30,10 +31,12 @@ class Packing(NamedTuple):
     merged: bool = False  # Several modules' weights are views of it.
     stays_on_host: bool = False  # Moving it to a GPU only pins the bytes, and the GPU reads them from there.
     reading_gpu: int | None = None  # The GPU that reads the pinned bytes.
+    dtype: torch.dtype = torch.bfloat16
+    is_matrix: bool = True  # Otherwise the shape is one row, of the values as they lay in memory.
 
     @property
     def keeps_rows(self) -> bool:
-        return not (self.transposed or self.paired)
+        return self.is_matrix and not (self.transposed or self.paired)
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -54,22 +57,43 @@ class Storage:
         self._latest_move: tuple[weakref.ref[Storage], set[int]] | None = None
 
     @classmethod
-    def of(cls, packed: Tensor, info: _core.MatrixInfo, packing: Packing) -> "Storage":
+    def of(cls, packed: Tensor, info: Any, packing: Packing, route: Route | None = None) -> "Storage":
         storage = cls(packed, packing)
-        storage.hold(packed, info)
+        storage.hold(packed, info, route)
         return storage
 
     @classmethod
     def encode(cls, weight: Tensor, layout: str, packing: Packing) -> "Storage":
+        if not packing.is_matrix:
+            return cls.of(*stored.encode(weight.detach()), packing)
         return cls.of(*native.encode(packing.matrix_of(weight.detach()), layout), packing)
 
-    def hold(self, packed: Tensor, info: _core.MatrixInfo, **changes: Any) -> None:
-        """Has every view use these bytes from now on, with these changes to the packing."""
+    def hold(self, packed: Tensor, info: Any, route: Route | None = None, **changes: Any) -> None:
+        """Has every view use these bytes from now on, by this route and with these changes to the packing."""
         self.note_change()
-        self._handle, self.packing = packed, self.packing._replace(**changes)
-        matrix = Matrix(packed.data_ptr(), info, self.device, self.packing.mode, self.packing.transposed)
-        self._handle, self.matrix = ops.handle_of(packed, matrix), matrix
+        self.packing = packing = self.packing._replace(**changes)
+        self._handle = packed
+        if route is not None:
+            # The matrix owns the bytes, and the handle is a byte apart. So compiled code is the same for any route.
+            self._handle = torch.empty(1, dtype=torch.uint8, device=route.device)
+            route = route._replace(device=self._handle.device)
+            packed = _placed(packed, route)
+        matrix: Any
+        if route is not None and isinstance(info, stored.InFile):
+            matrix = stored.FileValues(info, route)
+        elif not packing.is_matrix:
+            matrix = stored.StoredValues(packed, info, packing.dtype, route)
+        elif route is not None:
+            matrix = StreamedMatrix(Supply(packed, route), info, packing.mode, packing.transposed)
+        else:
+            matrix = Matrix(packed.data_ptr(), info, self.device, packing.mode, packing.transposed)
+        self._handle, self.matrix = ops.handle_of(self._handle, matrix), matrix
         self._edits = self._latest_move = None
+
+    def follow(self, route: Route | None) -> None:
+        """Moves the bytes to where `route` has them. Without a route they stay as they are."""
+        if route is not None:
+            self.hold(self.packed, self.info, route)
 
     def note_change(self) -> None:
         """Called when the values are written, or a tensor leaves them for others. A server overrides it."""
@@ -87,7 +111,23 @@ class Storage:
 
     @property
     def packed(self) -> Tensor:
-        return self.handle.as_strided((self.info.packed_bytes,), (1,))
+        matrix: Any = ops.matrix_of(self.handle)
+        if self.route is None or isinstance(matrix, stored.FileValues):
+            return self.handle.as_strided((self.info.packed_bytes,), (1,))
+        return matrix.supply.packed
+
+    @property
+    def route(self) -> Route | None:
+        return None if self.is_traced else getattr(ops.matrix_of(self._handle), "route", None)
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.route is not None and self.route.is_streamed
+
+    @property
+    def address(self) -> int:
+        """Where the bytes start."""
+        return self._handle.data_ptr() if self.route is None else ops.matrix_of(self._handle).address
 
     @property
     def is_traced(self) -> bool:
@@ -100,7 +140,11 @@ class Storage:
 
     @property
     def nbytes(self) -> int:
-        return 2 * self.numel() if self.is_traced else self.info.packed_bytes
+        return self.original_bytes if self.is_traced else self.info.packed_bytes
+
+    @property
+    def original_bytes(self) -> int:
+        return self.numel() * self.packing.dtype.itemsize
 
     @property
     def device(self) -> torch.device:
@@ -111,7 +155,8 @@ class Storage:
         return math.prod(self.packing.shape)
 
     def decode(self) -> Tensor:
-        matrix, shape = ops.decode(self.handle, self.packing.matrix_shape, self.device), self.packing.shape
+        shape = self.packing.shape
+        matrix = ops.decode(self.handle, self.packing.matrix_shape, self.device, self.packing.dtype)
         if self.packing.transposed:
             return matrix.view(*shape[:-2], shape[-1], shape[-2]).mT.contiguous()
         if self.packing.paired:
@@ -141,11 +186,11 @@ class Storage:
     def overwrite(self, weight: Tensor) -> None:
         """Packs `weight` as the old contents were packed."""
         new = Storage.encode(weight, self.info.layout, self.packing._replace(reading_gpu=None))
-        self.hold(new.packed if self.packing.reading_gpu is None else _pinned_copy(new.packed), new.info)
+        self.hold(new.packed if self.packing.reading_gpu is None else _pinned_copy(new.packed), new.info, self.route)
 
     def clone(self) -> "Storage":
         packed = self.packed.clone() if self.packing.reading_gpu is None else _pinned_copy(self.packed)
-        return Storage.of(packed, self.info, self.packing)
+        return Storage.of(packed, self.info, self.packing, self.route)
 
     def to(self, device: torch.device, view_offset: int, non_blocking: bool = False) -> "Storage":
         # `Module.to` moves one parameter at a time, and merged projections must still share one matrix afterwards.
@@ -155,11 +200,14 @@ class Storage:
         if moved and is_there and view_offset not in offsets:
             offsets.add(view_offset)
             return moved
-        if self.packing.stays_on_host and device.type == "cuda":
+        route = self.route._replace(device=device) if self.route and device.type in ("cpu", "cuda") else None
+        if route is not None and route.is_streamed:
+            packed, gpu = self.packed, None  # Nothing writes to these bytes, so both storages can have them.
+        elif self.packing.stays_on_host and device.type == "cuda":
             packed, gpu = _pinned_copy(self.packed), native.cuda_index(device)
         else:
             packed, gpu = self.packed.to(device, non_blocking=non_blocking, copy=True), None
-        moved = Storage.of(packed, self.info, self.packing._replace(reading_gpu=gpu))
+        moved = Storage.of(packed, self.info, self.packing._replace(reading_gpu=gpu), route)
         self._latest_move = (weakref.ref(moved), {view_offset}) if self.packing.merged else None
         return moved
 
@@ -178,6 +226,13 @@ class _PinnedPages(mmap.mmap):
     def __del__(self) -> None:
         if self.address:
             torch.cuda.cudart().cudaHostUnregister(self.address)  # Waits for the kernels that may read it.
+
+
+def _placed(packed: Tensor, route: Route) -> Tensor:
+    if not route.is_streamed:
+        return packed.to(route.device)
+    must_pin = route.device.type == "cuda" and packed.numel() > 0 and not (packed.is_cpu and packed.is_pinned())
+    return _pinned_copy(packed) if must_pin else packed.cpu()
 
 
 def _pinned_copy(packed: Tensor) -> Tensor:

@@ -1,18 +1,22 @@
 """A tensor that keeps its values packed, so that any module can hold one as its weight."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _len_torch_dispatch_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from welter import _core
-from welter.torch import ops
+from welter.torch import ops, stored
+from welter.torch.files import StoredTensor
 from welter.torch.storage import MOST_EDITED_ROWS, Packing, Storage
+from welter.torch.streaming import Route
 
 aten = torch.ops.aten
 
@@ -29,11 +33,11 @@ class _Identity(float):
 
 
 class PackedTensor(Tensor):
-    """A BF16 tensor whose values lie in a resident layout.
+    """A BF16 tensor whose values lie in a resident layout, or one of any float type in the stored form.
 
-    Products and row look-ups run from the packed bytes. Any other operation gets a decoded copy, one that writes
-    packs its result again, and a view decodes nothing until it is used. Autograd sees an ordinary tensor, so a
-    backward pass keeps only the packed weight.
+    In a resident layout, products and row look-ups run from the packed bytes. Any other operation gets a decoded copy,
+    one that writes packs its result again, and a view decodes nothing until it is used. Autograd sees an ordinary
+    tensor, so a backward pass keeps only the packed weight.
 
     A packed parameter starts frozen. `trainable` remembers whether its original would require a gradient, and the
     ordinary parameter that a cast or unpacking makes of it does so again.
@@ -68,17 +72,17 @@ class PackedTensor(Tensor):
     def unpack(self) -> Tensor:
         """The values as an ordinary contiguous tensor."""
         values = self._values()
-        is_all = values.storage_offset() == 0 and values.nbytes == 2 * self._storage.numel()
+        is_all = values.storage_offset() == 0 and values.nbytes == self._storage.original_bytes
         return values.contiguous() if is_all else values.clone(memory_format=torch.contiguous_format)
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The packed size. A view counts its fraction of the whole."""
-        return self._storage.nbytes * self.numel() * self.dtype.itemsize // (2 * self._storage.numel())
+        return self._storage.nbytes * self.numel() * self.dtype.itemsize // self._storage.original_bytes
 
     def element_size(self) -> float:  # type: ignore[override]
         """Bytes for each value, about 1.5, so that `numel() * element_size()` is the memory in use."""
-        return self._storage.nbytes / self._storage.numel() * self.dtype.itemsize / 2
+        return self._storage.nbytes / self._storage.original_bytes * self.dtype.itemsize
 
     def __repr__(self) -> str:  # type: ignore[override]
         layout = None if self._storage.is_traced else self._storage.info.layout
@@ -102,7 +106,7 @@ class PackedTensor(Tensor):
         return values
 
     def data_ptr(self) -> Any:
-        return 0 if self.is_meta else _Identity(self._storage._handle.data_ptr() + self._rows().start)
+        return 0 if self.is_meta else _Identity(self._storage.address + self._rows().start)
 
     def untyped_storage(self) -> torch.UntypedStorage:
         if self._storage.is_traced or self.is_meta or torch.compiler.is_compiling():
@@ -116,6 +120,26 @@ class PackedTensor(Tensor):
         raise _core.Error(_NO_MEMORY)
 
     __dlpack__ = storage
+
+    # Libraries that offload weights on a stream of their own use these.
+
+    def with_bytes(self, move: Callable[[Tensor], Tensor]) -> "PackedTensor":
+        """The same weight, over what `move` makes of its packed bytes: a copy somewhere, or the bytes themselves."""
+        storage = self._storage
+        if storage.is_streamed or storage.packing.stays_on_host:  # Only the device that reads them can change.
+            return self._on(storage.to(move(storage.handle).device, self._offset))
+        packed = move(storage.packed)
+        is_same = packed.data_ptr() == storage.address
+        return self._on(storage if is_same else Storage.of(packed, storage.info, storage.packing))
+
+    def pin_memory(self, device: Any = None) -> "PackedTensor":
+        return self.with_bytes(Tensor.pin_memory)
+
+    def is_pinned(self, device: Any = None) -> bool:
+        return self._storage.handle.is_pinned()
+
+    def record_stream(self, s: Any) -> None:
+        self._storage.handle.record_stream(s)
 
     @property
     def data(self) -> Tensor:
@@ -134,7 +158,9 @@ class PackedTensor(Tensor):
             return
         else:
             kept = {name: getattr(self._storage.packing, name) for name in ("transposed", "paired", "mode")}
-            replacement = pack(value, self._storage.info.layout, **kept)
+            replacement = pack(value, self._layout, **kept)
+            if (route := self._storage.route) is not None:
+                replacement._storage.follow(route._replace(device=value.device))
         Tensor.data.__set__(self, replacement)  # type: ignore[attr-defined]
         self._storage, self._offset = replacement._storage, replacement._offset
         self.__dict__.pop("_is_all_rows", None)
@@ -154,9 +180,14 @@ class PackedTensor(Tensor):
         values = self.unpack().detach().cpu()
         if not isinstance(self, nn.Parameter):
             return values.__reduce_ex__(protocol)
-        layout, packing = self._storage.info.layout, self._storage.packing
+        layout, packing = self._layout, self._storage.packing
         how = packing.transposed, packing.mode, self.trainable, self.requires_grad
         return _restore, (values, self.device, layout, *how)
+
+    @property
+    def _layout(self) -> str:
+        """How new values are packed in its place."""
+        return self._storage.info.layout if self._storage.packing.is_matrix else stored.LAYOUT
 
     # torch.compile needs these to trace through to the handle.
 
@@ -189,6 +220,10 @@ class PackedTensor(Tensor):
         if op.is_view and isinstance(args[0], PackedTensor):
             views = op(_over(args[0], _meta_like(args[0]._storage)), *args[1:], **kwargs)
             return tree_map_only(Tensor, args[0]._with_geometry_of, views)
+        weight = args[_WEIGHT_PLACES[op]] if op in _WEIGHT_PLACES else None
+        if isinstance(weight, PackedTensor) and weight._can_lend():
+            with weight._lend() as values:
+                return op(*(values if each is weight else each for each in args), **kwargs)
         args, kwargs = tree_map_only(PackedTensor, PackedTensor._values, (args, kwargs))
         return op(*args, **kwargs)
 
@@ -199,9 +234,20 @@ class PackedTensor(Tensor):
             return _over(self, storage.decode())
         return _over(self, storage.read_rows(torch.arange(rows.start, rows.stop, device=self.device)), rows.start)
 
+    def _can_lend(self) -> bool:
+        storage = self._storage
+        return not (storage.packing.is_matrix or storage.is_traced or self.is_meta or _len_torch_dispatch_stack())
+
+    @contextlib.contextmanager
+    def _lend(self) -> Iterator[Tensor]:
+        """As `_values`, but without a copy of values that were decoded ahead. The block must only read them."""
+        with self._storage.matrix.lend() as values:  # type: ignore[attr-defined]
+            yield _over(self, values)
+
     def _rows(self) -> range:
         """The rows of the packed matrix that this view lies in, provided that packing kept the order of the rows."""
-        row_bytes, first = 2 * self._storage.packing.matrix_shape[1], int(self.storage_offset())
+        packing = self._storage.packing
+        row_bytes, first = packing.dtype.itemsize * packing.matrix_shape[1], int(self.storage_offset())
         end = first + 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.stride(), strict=True))
         return range(first * self.dtype.itemsize // row_bytes, -(-end * self.dtype.itemsize // row_bytes))
 
@@ -211,6 +257,9 @@ class PackedTensor(Tensor):
 
     def _is_whole(self, swapped: bool = False) -> bool:
         """Whether this is all that was packed, as it was or, if `swapped`, with its last two dimensions swapped."""
+        if not self._storage.packing.is_matrix:
+            is_all = (self.numel(), self.dtype) == (self._storage.numel(), self._storage.packing.dtype)
+            return is_all and _is_dense(self)
         shape = list(self._storage.packing.shape)
         strides = _contiguous_strides(shape)
         if swapped:
@@ -235,9 +284,25 @@ class PackedTensor(Tensor):
 
 
 def pack(weight: Tensor, layout: str, trainable: bool = True, **packing: Any) -> PackedTensor:
-    """Packs a BF16 matrix or stack of matrices. The other keywords are fields of `Packing`."""
+    """Packs a BF16 matrix or stack of matrices. The other keywords are fields of `Packing`.
+
+    The layout "stored" takes any floats and keeps their strides, by which PyTorch chooses a convolution's algorithm.
+    """
+    if layout == stored.LAYOUT:
+        values = weight.detach()._values() if isinstance(weight, PackedTensor) else weight.detach()  # type: ignore[attr-defined]
+        values = values if _is_dense(values) else values.contiguous()
+        row = Packing((values.numel(),), mode="exact", dtype=values.dtype, is_matrix=False)
+        storage = Storage.encode(values.as_strided(row.shape, (1,)), layout, row)
+        return _wrap(storage, values.shape, values.stride(), 0, values.dtype, trainable)
     storage = Storage.encode(weight, layout, Packing(tuple(weight.shape), **packing))
     return _wrap(storage, weight.shape, _contiguous_strides(weight.shape), 0, torch.bfloat16, trainable)
+
+
+def in_file(tensor: StoredTensor, route: Route) -> PackedTensor:
+    """A weight that is read from its file for each use."""
+    row = Packing((tensor.shape.numel(),), mode="exact", dtype=tensor.dtype, is_matrix=False)
+    storage = Storage.of(torch.empty(0, dtype=torch.uint8, device="cpu"), stored.InFile(tensor), row, route)
+    return _wrap(storage, tensor.shape, _contiguous_strides(tensor.shape), 0, tensor.dtype)
 
 
 def _restore(
@@ -283,8 +348,14 @@ def _contiguous_strides(shape: Sequence[int]) -> list[int]:
     return strides
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether it is contiguous in some order of its dimensions."""
+    steps = sorted(((stride, size) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1))
+    return not steps or [stride for stride, _ in steps] == [1, *(stride * size for stride, size in steps[:-1])]
+
+
 def _meta_like(storage: Storage) -> Tensor:
-    return torch.empty(storage.packing.shape, dtype=torch.bfloat16, device="meta")
+    return torch.empty(storage.packing.shape, dtype=storage.packing.dtype, device="meta")
 
 
 def _over(view: PackedTensor, values: Tensor, first_row: int = 0) -> Tensor:
@@ -292,7 +363,7 @@ def _over(view: PackedTensor, values: Tensor, first_row: int = 0) -> Tensor:
     offset = view.storage_offset() - first_row * view._storage.packing.matrix_shape[1]
     if view.dtype != values.dtype:
         values = values.flatten().view(view.dtype)
-    return values.as_strided(view.shape, view.stride(), offset)
+    return values.as_strided(view.shape, view.stride(), values.storage_offset() + offset)
 
 
 def _run_and_repack(op: Any, args: Any, kwargs: Any) -> Any:
@@ -335,6 +406,7 @@ def _is_right_operand(x: Tensor, weight: Tensor) -> bool:
     """Whether `x @ weight` is the product that `weight` was packed for."""
     return (
         isinstance(weight, PackedTensor)
+        and weight._storage.packing.is_matrix
         and not (isinstance(x, PackedTensor) or weight._storage.packing.paired)
         and weight._is_whole(swapped=not weight._storage.packing.transposed)
     )
@@ -425,10 +497,12 @@ def _index_put(weight: Any, indices: list[Tensor | None], values: Tensor, accumu
 
 def _copy(weight: Any, source: Tensor, non_blocking: bool = False) -> Any:
     """Overwrites a whole weight without decoding its old values, whose memory a server may have released."""
-    storage = weight._storage if isinstance(weight, PackedTensor) and weight.dtype == torch.bfloat16 else None
+    storage = weight._storage if isinstance(weight, PackedTensor) else None
     if storage is None or weight.is_meta or weight.numel() != storage.numel() or 0 in weight.stride():
         return NotImplemented
-    whole = torch.empty(storage.packing.shape, dtype=torch.bfloat16, device=weight.device)
+    if weight.dtype != storage.packing.dtype:
+        return NotImplemented
+    whole = torch.empty(storage.packing.shape, dtype=weight.dtype, device=weight.device)
     _over(weight, whole).copy_(source)
     storage.overwrite(whole)
     return weight
@@ -463,8 +537,20 @@ def have_same_bytes(left: PackedTensor, right: PackedTensor) -> bool:
     first, second = left._storage, right._storage
     if first.is_traced or (first.packing, first.device) != (second.packing, second.device):
         return False
-    return first.info.layout == second.info.layout and torch.equal(first.packed, second.packed)
+    if (left.shape, left.stride(), first.packed.device) != (right.shape, right.stride(), second.packed.device):
+        return False
+    return first.nbytes > 0 and first.info.layout == second.info.layout and torch.equal(first.packed, second.packed)
 
+
+# Operations that never return or keep their weight's memory, and the place of the weight among their arguments.
+_WEIGHT_PLACES = {
+    aten.mm.default: 1,
+    aten.bmm.default: 1,
+    aten.addmm.default: 2,
+    aten.convolution.default: 1,
+    aten.embedding.default: 0,
+    aten._to_copy.default: 0,
+}
 
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     # Code that is being compiled cannot reach a handle, so it passes the weight in its place.

@@ -38,6 +38,7 @@ AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = _StoredConfig
 class WelterQuantizer(HfQuantizer):
     is_trainable = True
     is_compileable = True
+    streams_to: Any = None  # The GPU that has taken the CPU's place in the device map.
 
     def __init__(self, quantization_config: WelterConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
@@ -50,15 +51,34 @@ class WelterQuantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
+    def update_device_map(self, device_map: Any) -> Any:
+        """A copy, since streaming changes it."""
+        self.device_map = dict(device_map) if isinstance(device_map, Mapping) else device_map
+        return self.device_map
+
     def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
         self.device_map = device_map  # If this map is "auto", transformers calls again with the final one.
         if self.loader is not None:
+            self._stream_from_cpu()
             self.loader.follow(device_map)
+
+    def _stream_from_cpu(self) -> None:
+        """accelerate would copy each layer that the map has on the CPU to the first GPU, when its turn has come."""
+        places = self.device_map if isinstance(self.device_map, dict) else {}
+        gpus = [place for place in places.values() if _is_gpu(place)]
+        on_cpu = [name for name, place in places.items() if str(place) == "cpu"]
+        if self.loader is None or not gpus or not on_cpu or "disk" in places.values():
+            return
+        parameters = self.loader.model.named_parameters(remove_duplicate=False)
+        if self.loader.packer.stream([name for name, _ in parameters if str(get_device(places, name)) == "cpu"]):
+            places.update(dict.fromkeys(on_cpu, gpus[0]))
+            self.streams_to = gpus[0]
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         config, tied = self.quantization_config, getattr(model, "all_tied_weights_keys", None)
         check_sharding(model, config)
         self.loader = Loader(model, checkpoint_files or (), config, self.device_map, tied, model.base_model_prefix)
+        self._stream_from_cpu()
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         return self.loader.packer.bytes_per_element(param_name, param) if self.loader else param.element_size()
@@ -86,6 +106,13 @@ class WelterQuantizer(HfQuantizer):
                 vars(module.config).pop("_is_quantized", None)
         loader, self.loader = self.loader, None
         loader.packer.finish(self.was_asked)
+        if self.streams_to is not None and not hasattr(model, "_hf_hook"):
+            # With the map as it was given, accelerate would have moved the inputs.
+            from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+            skipped = model._skip_keys_device_placement
+            add_hook_to_module(model, AlignDevicesHook(self.streams_to, io_same_device=True, skip_keys=skipped))
+            model.hf_device_map = self.device_map
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -182,6 +209,10 @@ class _Converter(WeightConverter):
             kwargs["loading_info"].mismatched_keys.add((name, tensor.shape, shape))
             del values[name]
         return values
+
+
+def _is_gpu(place: Any) -> bool:
+    return isinstance(place, int) or str(place).startswith("cuda")
 
 
 def _placeholder(model: Any, name: str) -> Tensor | None:

@@ -1,5 +1,6 @@
 """vLLM's model loaders, extended to pack a model and to read bundles. They treat other models as before."""
 
+import contextlib
 import functools
 import logging
 import time
@@ -20,6 +21,7 @@ from welter import Error
 from welter._methods import METHOD
 from welter.integrations.vllm.methods import packed_layers
 from welter.integrations.vllm.model import ModelPacker, prepare_engine
+from welter.integrations.vllm.offload import in_place_of_vllm
 from welter.integrations.vllm.parser import is_bundle
 from welter.integrations.vllm.reading import read_checkpoint
 
@@ -43,7 +45,8 @@ class PackingLoader(BaseModelLoader):
     def create_model(self, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> nn.Module:
         if is_asked := model_config.quantization == METHOD:
             prepare_engine(vllm_config)
-        model = super().create_model(vllm_config, model_config, *args, **kwargs)
+        with in_place_of_vllm(vllm_config) if is_asked else contextlib.nullcontext():
+            model = super().create_model(vllm_config, model_config, *args, **kwargs)
         # Some draft models take the target's quantization config, so their layers are Welter's whatever their own says.
         if is_asked or packed_layers(model):
             self._packer = ModelPacker(vllm_config, model)

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.linear import LinearBase, MergedColumnParallelLinear
 
 from welter import _core
-from welter.integrations.vllm import norm, patches
+from welter.integrations.vllm import norm, offload, patches
 from welter.integrations.vllm.methods import WelterLinearMethod, WelterVocabularyMethod, packed_layers
 from welter.integrations.vllm.options import options_of
 from welter.integrations.vllm.weights import LayerWeight, ServedStorage, serve
@@ -72,7 +72,8 @@ class ModelPacker:
                     if weight.is_multiplied or f"{path}.{name}" not in weights:
                         weights[f"{path}.{name}"] = weight
         other_bytes = sum(each.nbytes for each in model.parameters() if id(each) not in declared)
-        self._packer = Packer(self._options, weights, other_bytes=other_bytes, served_as=ServedStorage)
+        options = offload.with_offloading(engine, weights, other_bytes)
+        self._packer = Packer(options, weights, other_bytes=other_bytes, served_as=ServedStorage)
 
     def pack(self, layer: Any, name: str) -> None:
         parameter = getattr(layer, name)

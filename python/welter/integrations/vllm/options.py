@@ -61,7 +61,6 @@ def refuse(feature: str) -> NoReturn:
 def _check_features(engine: Any) -> None:
     transfer = getattr(engine.weight_transfer_config, "backend", None)
     features = {
-        "--cpu-offload-gb": engine.offload_config.uva.cpu_offload_gb,
         "--offload-group-size": engine.offload_config.prefetch.offload_group_size,
         "--enable-eplb": engine.parallel_config.enable_eplb,
         "VLLM_RELOAD_MODE=direct": os.environ.get("VLLM_RELOAD_MODE") == "direct",

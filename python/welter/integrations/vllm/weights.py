@@ -29,6 +29,8 @@ class ServedStorage(Storage):
         ServedStorage.changes += 1
 
     def overwrite(self, weight: Tensor) -> None:
+        if self.is_streamed:  # The streamer may be reading the old bytes.
+            return super().overwrite(weight)
         new = Storage.encode(weight, self.info.layout, self.packing)
         info, place = _core.successor(self.info, new.info), self._handle.untyped_storage()
         if new.nbytes <= place.nbytes():

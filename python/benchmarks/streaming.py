@@ -1,0 +1,169 @@
+"""A step of FLUX.1's transformer at 1024 x 1024, with synthetic weights: resident, streamed, and under a budget.
+
+The controls are the uncompressed model, resident and in each of diffusers' ways of offloading on a stream. FP8 is
+diffusers' layerwise casting, which computes in BF16. `--tiny` runs the same code on a small model, on any device.
+"""
+
+import argparse
+import gc
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from diffusers import FluxTransformer2DModel
+from diffusers.hooks import apply_layerwise_casting
+
+import welter.torch as wt
+from harness import Row, report, save
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.float8_e4m3fn}
+TINY = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 2, "joint_attention_dim": 256}
+
+
+def offload_groups(**options: Any) -> Callable[[Any], None]:
+    has_streams = DEVICE.type == "cuda"
+    return lambda model: model.enable_group_offload(
+        DEVICE, use_stream=has_streams, record_stream=has_streams, **options
+    )
+
+
+def contenders(budget: str) -> dict[str, Callable[[Any], object]]:
+    """The controls come first, since the others are compared with them."""
+    return {
+        "resident": lambda model: None,
+        "diffusers-blocks": offload_groups(offload_type="block_level", num_blocks_per_group=1),
+        "diffusers-leaves": offload_groups(offload_type="leaf_level"),
+        "packed": lambda model: wt.compress(model, all_weights=True),
+        "streamed": lambda model: wt.compress(model, offload=True),
+        "streamed-exact": lambda model: wt.compress(model, exact=True, offload=True),
+        "budget": lambda model: wt.compress(model, memory=budget, offload=True),
+    }
+
+
+def build(dtype: torch.dtype, tiny: bool) -> tuple[Any, dict[str, torch.Tensor]]:
+    """The same model and inputs at every call."""
+    torch.manual_seed(0)
+    computed = torch.bfloat16 if dtype.itemsize == 1 else dtype
+    with torch.device("meta"):
+        model = FluxTransformer2DModel(**TINY if tiny else {}).type(computed)
+    for name, weight in model.to_empty(device=DEVICE).eval().named_parameters():
+        weight.data.normal_(1 if weight.dim() == 1 and name.endswith("weight") else 0, 0.02)
+    if dtype != computed:
+        apply_layerwise_casting(model, dtype, computed, skip_modules_pattern=None)
+    side, words = (4, 8) if tiny else (64, 512)
+    with DEVICE:
+        places = torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side)).float()
+        inputs = {
+            "hidden_states": torch.randn(1, side * side, 64, dtype=computed),
+            "encoder_hidden_states": torch.randn(1, words, model.config.joint_attention_dim, dtype=computed),
+            "pooled_projections": torch.randn(1, 768, dtype=computed),
+            "timestep": torch.tensor([0.5], dtype=computed),
+        }
+        return model, inputs | {"img_ids": places, "txt_ids": torch.zeros(words, 3)}
+
+
+class HostPeak(threading.Thread):
+    """The most that the process's resident memory grows by, from now until `stop`."""
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self._first = self._most = psutil.Process().memory_info().rss
+        self._ended = threading.Event()
+        self.start()
+
+    def run(self) -> None:
+        while not self._ended.wait(0.02):
+            self._most = max(self._most, psutil.Process().memory_info().rss)
+
+    def stop(self) -> int:
+        self._ended.set()
+        return self._most - self._first
+
+
+def now() -> float:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def bus_bytes_per_second() -> float:
+    source = torch.ones(
+        1 << 28 if DEVICE.type == "cuda" else 1 << 20, dtype=torch.uint8, pin_memory=DEVICE.type == "cuda"
+    )
+    target, start = source.to(DEVICE, copy=True), now()
+    for _ in range(4):
+        target.copy_(source, non_blocking=True)
+    return 4 * source.nbytes / (now() - start)
+
+
+@torch.no_grad()
+def measure(dtype: torch.dtype, prepare: Callable[[Any], object], arguments: Any) -> tuple[Row, torch.Tensor]:
+    model, inputs = build(dtype, arguments.tiny)
+    host, start = HostPeak(), now()
+    prepare(model)
+    row: Row = {"prepare_seconds": round(now() - start, 1)}
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    for _ in range(2):  # Both libraries learn the order of the layers first.
+        model(**inputs)
+    times = [now()]
+    for _ in range(arguments.steps):
+        latents = model(**inputs).sample
+        times.append(now())
+    storages = {each._storage for each in model.parameters() if isinstance(each, wt.PackedTensor)}
+    streamed_bytes = sum(each.nbytes for each in storages if each.is_streamed)
+    ring_bytes = max((each.route.feed.ring_bytes for each in storages if each.route), default=0)
+    row |= {
+        "milliseconds": round(1000 * statistics.median(b - a for a, b in zip(times, times[1:], strict=False)), 1),
+        "weight_bytes": wt.weight_bytes(model) - streamed_bytes + ring_bytes,
+        "streamed_bytes": streamed_bytes,
+        "ring_bytes": ring_bytes,
+        "host_peak_bytes": host.stop(),
+        "gpu_peak_bytes": torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else None,
+    }
+    return row, latents.cpu()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--types", nargs="+", choices=TYPES, default=list(TYPES))
+    add("--only", nargs="+", choices=contenders(""), help="the contenders beside the resident control")
+    add("--budget", help="for the weights; by default 16GiB, or 4MB with --tiny")
+    add("--steps", type=int, default=3)
+    add("--tiny", action="store_true")
+    add("--output", type=Path)
+    arguments = parser.parse_args()
+    rows: list[Row] = []
+    bus = bus_bytes_per_second()
+    for name in arguments.types:
+        found: dict[str, Any] = {}
+        for contender, prepare in contenders(arguments.budget or ("4MB" if arguments.tiny else "16GiB")).items():
+            if contender != "resident" and contender not in (arguments.only or [contender]):
+                continue
+            found[contender], latents = measure(TYPES[name], prepare, arguments)
+            gc.collect()
+            row, resident = found[contender], found["resident"]
+            if contender == "resident":
+                expected = latents
+                assert expected.isfinite().all()
+            offloaded = [each["milliseconds"] for key, each in found.items() if key.startswith("diffusers")]
+            compared = {
+                "transfer_milliseconds": round(1000 * row["streamed_bytes"] / bus, 1),
+                "memory_of_resident": round(row["weight_bytes"] / resident["weight_bytes"], 3),
+                "speed_of_resident": round(resident["milliseconds"] / row["milliseconds"], 3),
+                "speed_of_diffusers": round(min(offloaded) / row["milliseconds"], 3) if offloaded else None,
+                "same_bits": torch.equal(latents.view(torch.uint8), expected.view(torch.uint8)),
+            }
+            report(rows, {"type": name, "contender": contender} | row | compared)
+            save(rows, arguments.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Weights that no kernel of ours multiplies by: they are decoded for each use, and PyTorch does the rest."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from welter import _core
+from welter.torch import native
+from welter.torch.files import StoredTensor
+from welter.torch.streaming import Route, Supply
+
+LAYOUT = "stored"
+
+
+def can_store(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize <= 4
+
+
+def encode(values: Tensor) -> tuple[Tensor, _core.StoredInfo]:
+    """Packs a contiguous tensor on the host, and returns the bytes on the tensor's device."""
+    on_host = values.cpu()
+    allocations: list[Tensor] = []
+
+    def allocate(size_bytes: int) -> int:
+        allocations.append(torch.empty(size_bytes, dtype=torch.uint8, device="cpu"))
+        return allocations[-1].data_ptr()
+
+    info = _core.encode_stored(on_host.data_ptr(), on_host.nbytes, on_host.itemsize, allocate, torch.get_num_threads())
+    return allocations[-1].to(values.device), info
+
+
+class StoredValues:
+    """Values of any float type in the stored form. They decode to one row."""
+
+    def __init__(self, packed: Tensor, info: _core.StoredInfo, dtype: torch.dtype, route: Route | None) -> None:
+        self.address, self.info, self.dtype, self.route = packed.data_ptr(), info, dtype, route
+        self.device = packed.device if route is None else route.device
+        self.supply = route and Supply(packed, route, None if route.is_streamed else info)
+
+    def decode(self) -> Tensor:
+        with self.lend() as values:
+            return values if self.supply is None or self.supply.route.is_streamed else values.clone()
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[Tensor]:
+        """The values, for the work that this block enqueues. It must not write to them, or keep them."""
+        if self.supply is None:
+            yield self._decode_from(self.address)
+        elif self.supply.route.is_streamed:
+            with self.supply.slot() as slot:
+                values = self._decode_from(slot.data_ptr())
+            yield values
+        else:
+            with self.supply.slot() as slot:
+                yield slot[: self.info.original_bytes].view(self.dtype).unsqueeze(0)
+
+    def _decode_from(self, address: int) -> Tensor:
+        values = torch.empty(1, self.info.original_bytes // self.dtype.itemsize, dtype=self.dtype, device=self.device)
+        scratch = values.new_empty(self.info.scratch_bytes if values.is_cuda else 0, dtype=torch.uint8)
+        _core.decode_stored(self.info, address, values.data_ptr(), scratch.data_ptr(), native.queue_on(self.device))
+        return values
+
+
+class InFile(NamedTuple):
+    """Describes a weight that takes no memory, since it is read from its file for each use."""
+
+    tensor: StoredTensor
+    layout: str = "file"
+    packed_bytes: int = 0
+
+
+class FileValues:
+    def __init__(self, info: InFile, route: Route) -> None:
+        self.info, self.device, self.route, self.address = info, route.device, route, id(self)
+
+    def decode(self) -> Tensor:
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise _core.Error("a CUDA graph cannot read a weight from its file: give offload= more host memory")
+        return self.info.tensor.read(self.device).view(1, -1)
+
+    def lend(self) -> contextlib.AbstractContextManager[Tensor]:
+        return contextlib.nullcontext(self.decode())
