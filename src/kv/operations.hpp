@@ -45,9 +45,11 @@ struct AppendOperation {
 
   /// One token's channels for a sheet, an octet to a lane.
   [[nodiscard]] WELTER_HOST_DEVICE PerLane<Octet> vector(std::int64_t item, int index) const {
-    const SheetShape shape = cache.shape.sheet_shape(cache.kind_of(index));
-    const Bf16* heads = cache.kind_of(index) == 0 ? keys + item * key_stride : values + item * value_stride;
-    const auto* channels = reinterpret_cast<const std::byte*>(heads + cache.slice_of(index) * shape.channels);
+    const int kind = cache.kind_of(index);
+    const SheetShape shape = cache.shape.sheet_shape(kind);
+    const Bf16* heads = cache.shape.holds_keys(kind) ? keys + item * key_stride : values + item * value_stride;
+    const auto* channels =
+        reinterpret_cast<const std::byte*>(heads + cache.shape.first_channel(cache.slice_of(index), kind));
     PerLane<Octet> octets{};
     for_lanes([&](int lane) {
       if (lane < shape.token_octets()) octets[lane] = load<Octet>(channels, lane);
@@ -68,12 +70,13 @@ struct ReadOperation {
   Bf16* values;
 
   WELTER_HOST_DEVICE void operator()(std::int64_t item, int index, std::byte* plane) const {
-    const int channels = cache.shape.sheet_shape(cache.kind_of(index)).channels;
-    const int slices = cache.heads * cache.shape.slices();
+    const HeadShape shape = cache.shape;
+    const int kind = cache.kind_of(index);
+    const int token_channels = cache.heads * (shape.holds_keys(kind) ? shape.key_channels : shape.value_channels);
+    Bf16* first = (shape.holds_keys(kind) ? keys : values) + item * kPageTokens * token_channels +
+                  shape.first_channel(cache.slice_of(index), kind);
     decode_sheet(cache, pages[item], index, plane, [&](int token, int octet, const Octet& decoded) {
-      const std::int64_t vector = (item * kPageTokens + token) * slices + cache.slice_of(index);
-      Bf16* to = (cache.kind_of(index) == 0 ? keys : values) + vector * channels;
-      store(reinterpret_cast<std::byte*>(to), octet, decoded);
+      store(reinterpret_cast<std::byte*>(first + token * token_channels), octet, decoded);
     });
   }
 };

@@ -29,20 +29,22 @@ inline constexpr int kMostSheetChannels = 8 * kLanes;
 /// The sizes of a sheet. Its last slab may be narrower than the others.
 struct SheetShape {
   int channels;
+  int trailer_bytes;
+
+  /// A quarter of a bit for each value makes a head of 128 or 256 channels a whole number of 128-byte lines. TMA reads
+  /// those a tenth faster. Narrow sheets get a little more, to have room for ten patches.
+  WELTER_HOST_DEVICE static constexpr SheetShape of(int channels) { return {channels, greater(channels / 2, 40)}; }
 
   [[nodiscard]] WELTER_HOST_DEVICE constexpr int token_octets() const { return channels / 8; }
   [[nodiscard]] WELTER_HOST_DEVICE constexpr int octets() const { return kPageTokens * token_octets(); }
   [[nodiscard]] WELTER_HOST_DEVICE constexpr int slabs() const { return ceil_div(channels, kSlabChannels); }
   [[nodiscard]] WELTER_HOST_DEVICE constexpr int correction_bytes() const { return 4 * octets(); }
   [[nodiscard]] WELTER_HOST_DEVICE constexpr int plane_bytes() const { return 12 * octets(); }
-  /// A quarter of a bit for each value, which makes a head of 128 or 256 channels a whole number of 128-byte lines.
-  /// TMA reads those a tenth faster. Narrow sheets get a little more, to have room for ten patches.
-  [[nodiscard]] WELTER_HOST_DEVICE constexpr int trailer_bytes() const { return greater(channels / 2, 40); }
-  [[nodiscard]] WELTER_HOST_DEVICE constexpr int bytes() const { return plane_bytes() + trailer_bytes(); }
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int bytes() const { return plane_bytes() + trailer_bytes; }
 
   /// As many as the trailer has room for, up to one for each lane.
   [[nodiscard]] WELTER_HOST_DEVICE constexpr int patches() const {
-    return lesser((trailer_bytes() - kPageTokens - 4) / 2, kLanes);
+    return lesser((trailer_bytes - kPageTokens - 4) / 2, kLanes);
   }
 
   /// The octets that one token has in a slab.
@@ -76,42 +78,56 @@ struct Sheet {
   Byte* patches;  ///< In the order of their tokens, and then zeros.
 };
 
-/// The sizes of one head. A head that is too wide for one sheet is cut into equal *slices* of channels. Each slice has
-/// a sheet of keys and, unless the head is latent, a sheet of values.
+/// The sizes of one head. A head that is too wide for one sheet is cut into equal *slices* of channels. In a slice, the
+/// sheet of `kind` 0 holds keys, and that of `kind` 1 holds values.
+///
+/// A latent head is one slice of three sheets. The first two hold the channels that are both keys and values. The third
+/// holds the rotary channels, which a model does not normalise with the others, so they need a palette of their own.
 struct HeadShape {
   int key_channels;
   int value_channels;
 
+  static constexpr int kRotarySheet = 2;
+
   [[nodiscard]] WELTER_HOST_DEVICE constexpr bool is_latent() const { return key_channels == kKvLatentSize; }
-  [[nodiscard]] WELTER_HOST_DEVICE constexpr int slices() const { return ceil_div(key_channels, kMostSheetChannels); }
-  [[nodiscard]] WELTER_HOST_DEVICE constexpr int slice_sheets() const { return is_latent() ? 1 : 2; }
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int slices() const {
+    return is_latent() ? 1 : ceil_div(key_channels, kMostSheetChannels);
+  }
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int slice_sheets() const { return is_latent() ? 3 : 2; }
   [[nodiscard]] WELTER_HOST_DEVICE constexpr int sheets() const { return slices() * slice_sheets(); }
 
-  /// `kind` is 0 for keys and 1 for values. A latent head's sheet of keys serves as both.
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr bool holds_keys(int kind) const { return kind == 0 || is_latent(); }
+
   [[nodiscard]] WELTER_HOST_DEVICE constexpr SheetShape sheet_shape(int kind) const {
-    const int channels = kind == 0 || is_latent() ? key_channels : value_channels;
-    return {slices() == 1 ? channels : channels / slices()};
+    // A latent head's trailers are two 128-byte lines together.
+    if (is_latent()) return kind == kRotarySheet ? SheetShape{kSlabChannels, 64} : SheetShape{kMostSheetChannels, 96};
+    const int channels = kind == 0 ? key_channels : value_channels;
+    return SheetShape::of(slices() == 1 ? channels : channels / slices());
+  }
+
+  /// Where a sheet's channels start among a token's keys, or its values. Slices are numbered across all heads.
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int first_channel(int slice, int kind) const {
+    return is_latent() ? slice * key_channels + kind * kMostSheetChannels : slice * sheet_shape(kind).channels;
   }
 
   [[nodiscard]] WELTER_HOST_DEVICE constexpr int slice_bytes() const {
-    return sheet_shape(0).bytes() + (is_latent() ? 0 : sheet_shape(1).bytes());
+    return last_kind() * sheet_shape(0).bytes() + sheet_shape(last_kind()).bytes();
   }
 
-  /// The planes of corrections of a slice's sheets together.
-  [[nodiscard]] WELTER_HOST_DEVICE constexpr int correction_bytes() const {
-    return sheet_shape(0).correction_bytes() + (is_latent() ? 0 : sheet_shape(1).correction_bytes());
-  }
-
+  /// A slice has its sheets' planes first, and then their trailers.
   template <class Byte>
   [[nodiscard]] WELTER_HOST_DEVICE Sheet<Byte> sheet(Byte* slice, int kind) const {
-    const SheetShape keys = sheet_shape(0);
+    const SheetShape first = sheet_shape(0);
     const SheetShape shape = sheet_shape(kind);
-    const bool is_second = kind == 1 && !is_latent();
-    Byte* planes = slice + (is_second ? keys.plane_bytes() : 0);
-    const int all_plane_bytes = keys.plane_bytes() + (is_latent() ? 0 : sheet_shape(1).plane_bytes());
-    Byte* trailer = slice + all_plane_bytes + (is_second ? keys.trailer_bytes() : 0);
+    Byte* planes = slice + kind * first.plane_bytes();
+    const int all_plane_bytes = last_kind() * first.plane_bytes() + sheet_shape(last_kind()).plane_bytes();
+    Byte* trailer = slice + all_plane_bytes + kind * first.trailer_bytes;
     return {shape, planes, planes + 8 * shape.octets(), trailer, trailer + kPageTokens, trailer + kPageTokens + 4};
   }
+
+ private:
+  /// Only a slice's last sheet may have another shape than its first.
+  [[nodiscard]] WELTER_HOST_DEVICE constexpr int last_kind() const { return slice_sheets() - 1; }
 };
 
 /// Eight BF16 values.

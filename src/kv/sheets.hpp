@@ -22,8 +22,8 @@ struct PagedCache {
   [[nodiscard]] WELTER_HOST_DEVICE int sheet_index(int slice, int kind) const {
     return slice * shape.slice_sheets() + kind;
   }
-  [[nodiscard]] WELTER_HOST_DEVICE int slice_of(int index) const { return shape.is_latent() ? index : index / 2; }
-  [[nodiscard]] WELTER_HOST_DEVICE int kind_of(int index) const { return shape.is_latent() ? 0 : index % 2; }
+  [[nodiscard]] WELTER_HOST_DEVICE int slice_of(int index) const { return shape.is_latent() ? index / 3 : index / 2; }
+  [[nodiscard]] WELTER_HOST_DEVICE int kind_of(int index) const { return index - sheet_index(slice_of(index), 0); }
 
   [[nodiscard]] WELTER_HOST_DEVICE Sheet<std::byte> sheet(std::int64_t page, int index) const {
     std::byte* slice = memory + (page * heads * shape.slices() + slice_of(index)) * shape.slice_bytes();
@@ -44,7 +44,7 @@ struct PagedCache {
   }
 };
 
-inline constexpr int kMostCorrectionBytes = SheetShape{kMostSheetChannels}.correction_bytes();
+inline constexpr int kMostCorrectionBytes = SheetShape::of(kMostSheetChannels).correction_bytes();
 
 /// Writes 16 bytes a lane at a time. `source` gives each piece from its index.
 template <class Source>

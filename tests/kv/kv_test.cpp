@@ -25,6 +25,9 @@ using Slots = std::vector<std::int64_t>;
 constexpr int kHeads = 2;
 constexpr Bf16 kNan = 0x7fc0;
 
+/// A GPU gives these heads to one warp, to two with a ring each, and to four that share a ring.
+constexpr KvHeadSize kOneOfEachDivision[] = {{128, 128}, {512, 512}, {kKvLatentSize, 512}};
+
 /// `patched` fills most sheets' patches, and makes some overflow. `outliers` and `noise` make all overflow.
 enum class Kind { gaussian, patched, outliers, noise, zeros };
 
@@ -457,32 +460,67 @@ TEST_P(Cache, AttentionAnswersEachOfManyUnequalSequences) {
 }
 
 TEST_P(Cache, AttentionGivesNanOnlyToWhoSeesALostTokenOrAMissingPage) {
-  Batch batch({128, 128}, {40, 40, 40, 40}, Kind::gaussian, queue, 0);
-  batch.mirror.append({batch.slot(1, 39)}, Kind::noise);
-  batch.table[2 * batch.table_pages] = -1;
-  batch.lengths[3] = 16 * batch.table_pages + 1;
-  const Values queries = values_of(Kind::gaussian, 8 * batch.mirror.width, 1);
-  for (const int splits : {1, 2}) {
-    const auto nans = [&](int window) {
-      const KvAttention attention{.query_heads = kHeads, .query_tokens = 2, .window = window, .splits = splits};
-      const Values out = batch.attend(attention, queries, {0, 2, 4, 6, 8});
-      std::vector<int> counts(8);
-      for (std::size_t at = 0; at < out.size(); ++at) counts[at / batch.mirror.width] += std::isnan(to_float(out[at]));
-      return counts;
-    };
-    EXPECT_THAT(nans(0), ::testing::ElementsAre(0, 0, 0, 256, 256, 256, 256, 256));
-    EXPECT_THAT(nans(20), ::testing::ElementsAre(0, 0, 0, 256, 0, 0, 256, 256));
+  for (const KvHeadSize size : kOneOfEachDivision) {
+    Batch batch(size, {40, 40, 40, 40}, Kind::gaussian, queue, 0);
+    batch.mirror.append({batch.slot(1, 39)}, Kind::noise);
+    batch.table[2 * batch.table_pages] = -1;
+    batch.lengths[3] = 16 * batch.table_pages + 1;
+    const Values queries = values_of(Kind::gaussian, 8 * batch.mirror.width, 1);
+    const int all = batch.mirror.value_width;
+    for (const int splits : {1, 2}) {
+      const auto nans = [&](int window) {
+        const KvAttention attention{.query_heads = kHeads, .query_tokens = 2, .window = window, .splits = splits};
+        const Values out = batch.attend(attention, queries, {0, 2, 4, 6, 8});
+        std::vector<int> counts(8);
+        for (std::size_t at = 0; at < out.size(); ++at) counts[at / all] += std::isnan(to_float(out[at]));
+        return counts;
+      };
+      EXPECT_THAT(nans(0), ::testing::ElementsAre(0, 0, 0, all, all, all, all, all));
+      EXPECT_THAT(nans(20), ::testing::ElementsAre(0, 0, 0, all, 0, 0, all, all));
+    }
   }
 }
 
 TEST_P(Cache, HiddenLossesAreFinite) {
-  Batch batch({128, 128}, {40, 3}, Kind::outliers, queue, 0);
-  batch.mirror.cache.hides_losses = true;
-  const Values queries = values_of(Kind::gaussian, 2 * batch.mirror.width, 1);
-  for (const Bf16 value : batch.attend({.query_heads = kHeads}, queries, {0, 1, 2})) {
-    ASSERT_TRUE(std::isfinite(to_float(value)));
+  for (const KvHeadSize size : kOneOfEachDivision) {
+    Batch batch(size, {40, 3}, Kind::outliers, queue, 0);
+    batch.mirror.cache.hides_losses = true;
+    const Values queries = values_of(Kind::gaussian, 2 * batch.mirror.width, 1);
+    for (const Bf16 value : batch.attend({.query_heads = kHeads}, queries, {0, 1, 2})) {
+      ASSERT_TRUE(std::isfinite(to_float(value)));
+    }
+    EXPECT_GT(batch.mirror.status().refusals, 0);
   }
-  EXPECT_GT(batch.mirror.status().refusals, 0);
+}
+
+TEST_P(Cache, LatentAttentionIsRightWhenRingsGoRoundManyTimes) {
+  for (const Kind kind : {Kind::patched, Kind::outliers}) {
+    const Batch batch({kKvLatentSize, 512}, {250, 7, 130}, kind, queue);
+    for (const int splits : {0, 1}) {
+      const KvAttention attention{
+          .query_heads = 16 * kHeads, .scale = kind == Kind::outliers ? 1e-7F : 0, .splits = splits};
+      const Values queries = values_of(Kind::gaussian, 3 * attention.query_heads * kKvLatentSize, 1);
+      const Values out = batch.attend(attention, queries, {0, 1, 2, 3});
+      for (int row = 0; row < 3 * attention.query_heads; ++row) {
+        const int sequence = row / attention.query_heads;
+        ASSERT_LE(batch.error(attention, sequence, batch.lengths[sequence] - 1, row % attention.query_heads,
+                              &queries[row * kKvLatentSize], &out[row * 512], -INFINITY),
+                  1);
+      }
+    }
+  }
+}
+
+TEST_P(Cache, ALatentHeadsRotaryChannelsMayBeOfAnyScale) {
+  for (const int exponent : {-30, 12, 30}) {
+    Mirror mirror({kKvLatentSize, 512}, 4, 0, queue);
+    Values both = values_of(Kind::gaussian, 64 * 2 * mirror.width, 1);
+    for (std::size_t at = 0; at < both.size(); ++at) {
+      if (at % kKvLatentSize >= 512) both[at] = to_bf16(std::ldexp(to_float(both[at]), exponent));
+    }
+    EXPECT_THAT(mirror.append(slots_from(0, 64), both), ::testing::Each(0));
+    EXPECT_EQ(mirror.read_back(), Slots{});
+  }
 }
 
 TEST_P(Cache, AppendingInsideAttentionGivesTheSameCacheAndOutputs) {

@@ -16,15 +16,16 @@ using kv::kPageTokens;
 using Vector = std::array<float, kKvLatentSize>;  // No head is wider.
 using DecodedPage = std::array<Vector, kPageTokens>;
 
-/// Decodes one head's keys, if `kind` is 0, or its values.
-void decode(const kv::PagedCache& cache, std::int64_t page, int head, int kind, DecodedPage& tokens) {
+/// Leaves `values` alone if the head is latent.
+void decode(const kv::PagedCache& cache, std::int64_t page, int head, DecodedPage& keys, DecodedPage& values) {
   std::array<std::byte, kv::kMostCorrectionBytes> plane;
-  for (int slice = 0; slice < cache.shape.slices(); ++slice) {
-    const int index = cache.sheet_index(head * cache.shape.slices() + slice, kind);
-    const int first_channel = slice * cache.shape.sheet_shape(kind).channels;
+  for (int sheet = 0; sheet < cache.shape.sheets(); ++sheet) {
+    const int index = head * cache.shape.sheets() + sheet;
+    const int first_channel = cache.shape.first_channel(cache.slice_of(sheet), cache.kind_of(sheet));
+    DecodedPage& tokens = cache.shape.holds_keys(cache.kind_of(sheet)) ? keys : values;
     kv::decode_sheet(cache, page, index, plane.data(), [&](int token, int octet, const kv::Octet& decoded) {
-      const auto values = std::bit_cast<std::array<Bf16, 8>>(decoded);
-      std::ranges::transform(values, &tokens[token][first_channel + 8 * octet], to_float);
+      const auto channels = std::bit_cast<std::array<Bf16, 8>>(decoded);
+      std::ranges::transform(channels, &tokens[token][first_channel + 8 * octet], to_float);
     });
   }
 }
@@ -68,8 +69,7 @@ void attend_head(const Attention& attention, int index, int head) {
   DecodedPage own_values;
   const DecodedPage& values = shape.is_latent() ? keys : own_values;
   for (int page = sequence.first_page; page < sequence.end_page; ++page) {
-    decode(attention.cache, attention.pages_of(index)[page], head, 0, keys);
-    if (!shape.is_latent()) decode(attention.cache, attention.pages_of(index)[page], head, 1, own_values);
+    decode(attention.cache, attention.pages_of(index)[page], head, keys, own_values);
     for (int row = 0; row < row_count; ++row) {
       const int position = sequence.position(row / group);
       const int first = std::max(attention.first_seen(position) - page * kPageTokens, 0);

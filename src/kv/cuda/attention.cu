@@ -1,5 +1,5 @@
 // Attention from the KV cache. Each warp streams one range of pages through a ring of its own, whatever sequences they
-// belong to, so all warps have the same work and none waits for another.
+// belong to, so all warps have the same work. Only the warps that divide a wide head's channels wait for one another.
 #include <bit>
 
 #include "base/cuda/launch.hpp"
@@ -20,13 +20,11 @@ using simt::kLanes;
 constexpr int kMostBlockWarps = 4;
 constexpr int kSmWarps = 8;
 
-/// A warp's shared memory holds its planes of corrections and then its ring.
-WELTER_HOST_DEVICE constexpr int warp_bytes(HeadShape shape, int stages) {
-  return round_up(shape.correction_bytes() + stages * shape.slice_bytes() + kPageBarrierBytes, 128);
+/// A ring follows the planes of corrections of the warps that read it.
+template <class Part>
+WELTER_HOST_DEVICE constexpr int ring_bytes(int stages) {
+  return round_up(Part::kRingWarps * Part::kPlaneBytes + stages * Part::head().slice_bytes() + kPageBarrierBytes, 128);
 }
-
-/// With the widest sheets, the sums of a second tile of queries would not fit in registers.
-constexpr bool takes_two_tiles(HeadShape shape) { return shape.sheet_shape(1).channels < kv::kMostSheetChannels; }
 
 /// Copies one slice of each of a range's pages to shared memory, in order. It runs a ring's length ahead of the warp.
 template <int SliceBytes>
@@ -76,22 +74,25 @@ class PageLoader {
   int missing_stages_ = 0;
 };
 
-/// Appends a token to the copy of its page in a ring's stage, and writes what changed through to the cache.
-template <class Ring>
+/// Appends a token to the copy of its page in a ring's stage, and writes what changed through to the cache. The warp
+/// does so for `Sheets` of the slice's sheets, which are one or two, from `first_kind` on.
+template <int Sheets, class Ring>
 __device__ __forceinline__ void append_token(kv::AppendOperation append, HeadShape shape, int item, int slice,
-                                             const Ring& ring, int stage, int lap) {
+                                             int first_kind, const Ring& ring, int stage, int lap) {
   append.cache.shape = shape;  // It is the same, but known to the compiler.
+  const bool has_sheets = first_kind < shape.slice_sheets();
+  if (!has_sheets) first_kind = 0;
   const kv::PagedCache& cache = append.cache;
   const std::int64_t slot = append.slots[item];
-  simt::PerLane<kv::Octet> octets = append.vector(item, cache.sheet_index(slice, 0));
-  const simt::PerLane<kv::Octet> second = append.vector(item, cache.sheet_index(slice, shape.slice_sheets() - 1));
+  simt::PerLane<kv::Octet> octets = append.vector(item, cache.sheet_index(slice, first_kind));
+  const simt::PerLane<kv::Octet> second = append.vector(item, cache.sheet_index(slice, first_kind + Sheets - 1));
   ring.wait(stage, lap);
-  if (slot < 0) return;
+  if (slot < 0 || !has_sheets) return;
   const std::int64_t page = slot / kPageTokens;
   const int token = static_cast<int>(slot % kPageTokens);
   if (!cache.has(page)) return append.report(item);
   WELTER_KEEP_LOOP
-  for (int kind = 0; kind < shape.slice_sheets(); ++kind, octets = second) {
+  for (int kind = first_kind; kind < first_kind + Sheets; ++kind, octets = second) {
     kv::SheetWriter writer(shape.sheet(ring.at(stage), kind), cache.pool,
                            cache.owner(page, cache.sheet_index(slice, kind)), token);
     if (!writer.write(token, octets)) append.report(item);
@@ -101,7 +102,7 @@ __device__ __forceinline__ void append_token(kv::AppendOperation append, HeadSha
   __syncwarp();
   const int lane = threadIdx.x % kLanes;
 #pragma unroll
-  for (int kind = 0; kind < shape.slice_sheets(); ++kind) {
+  for (int kind = first_kind; kind < first_kind + Sheets; ++kind) {
     const kv::Sheet from = shape.sheet(ring.at(stage), kind);
     const kv::Sheet to = cache.sheet(page, cache.sheet_index(slice, kind));
     if (lane < from.shape.token_octets()) {
@@ -109,35 +110,41 @@ __device__ __forceinline__ void append_token(kv::AppendOperation append, HeadSha
       simt::store(to.low, at, simt::load<simt::Words<2>>(from.low, at));
       simt::store(to.codes, at, simt::load<simt::Word>(from.codes, at));
     }
-    if (4 * lane < from.shape.trailer_bytes()) simt::store(to.bases, lane, simt::load<simt::Word>(from.bases, lane));
+    if (4 * lane < from.shape.trailer_bytes) simt::store(to.bases, lane, simt::load<simt::Word>(from.bases, lane));
   }
 }
 
-/// The grid is ranges x heads x groups of rows. A block's warps have consecutive ranges, or the slices of one head.
-template <int KeyChannels, int ValueChannels, int Tiles, bool HasTma>
+/// The grid is ranges x heads x groups of rows. A block's warps have consecutive ranges, or the parts of one head.
+template <class Part, int Tiles, bool HasTma>
 __global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlockWarps)
     attend_ranges(const __grid_constant__ Attention attention, const __grid_constant__ kv::AppendOperation append,
                   const __grid_constant__ AttentionSchedule schedule, const __grid_constant__ PartialResults results) {
 #if __CUDA_ARCH__ < 900
   if (HasTma) return;  // The host launches such a kernel only where it was compiled for a GPU with TMA.
 #endif
-  using Warp = WarpAttention<KeyChannels, ValueChannels, Tiles>;
-  constexpr HeadShape kShape{KeyChannels, ValueChannels};
+  using Warp = WarpAttention<Part, Tiles>;
+  constexpr HeadShape kShape = Part::head();
   constexpr int kSlices = kShape.slices();
+  constexpr int kRingWarps = Part::kRingWarps;
   extern __shared__ __align__(128) std::byte attention_memory[];
 
   // The shuffle tells the compiler that all lanes agree, so what follows from it can stay in uniform registers.
   const int warp = __shfl_sync(~0U, threadIdx.x / kLanes, 0);
-  const int slice = warp % kSlices;
-  const int range = kSlices > 1 ? blockIdx.x : blockIdx.x * schedule.block_warps + warp;
+  const int head_warp = warp % Part::kHeadWarps;
+  const int ring_warp = warp % kRingWarps;
+  const int range = Part::kHeadWarps > 1 ? blockIdx.x : blockIdx.x * schedule.block_warps + warp;
   const int head = blockIdx.y;
+  const int slice = head * kSlices + warp % kSlices;
   const int first_row = blockIdx.z * Tiles * kTileQueries;
-  const LaneRows<Tiles> rows(first_row, head, attention.group());
+  const WarpRows<Tiles> rows(first_row, head, attention.group());
 
   typename Warp::Exchange exchange(attention_memory);
-  std::byte* planes = attention_memory + Warp::Exchange::kBytes + warp * warp_bytes(kShape, schedule.stages);
-  const PageRing<kShape.slice_bytes(), HasTma> ring(planes + kShape.correction_bytes(), schedule.stages);
-  kv::clear_plane(planes, kShape.correction_bytes());
+  std::byte* ring_memory =
+      attention_memory + Warp::Exchange::kBytes + (kRingWarps > 1 ? 0 : warp * ring_bytes<Part>(schedule.stages));
+  std::byte* planes = ring_memory + ring_warp * Part::kPlaneBytes;
+  const PageRing<kShape.slice_bytes(), kRingWarps, HasTma> ring(ring_memory + kRingWarps * Part::kPlaneBytes,
+                                                                schedule.stages);
+  kv::clear_plane(planes, Part::kPlaneBytes);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if (range >= schedule.ranges.count) return;
@@ -149,7 +156,7 @@ __global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlock
   // Pages that are marked as the first to leave L2 stream a sixth faster.
   const bool is_read_once = schedule.row_groups == 1;
   kv::RangeCursor cursor = schedule.ranges.cursor(attention, range);
-  PageLoader<kShape.slice_bytes()> loader(attention, cursor, attention.cache.heads * kSlices, head * kSlices + slice);
+  PageLoader<kShape.slice_bytes()> loader(attention, cursor, attention.cache.heads * kSlices, slice);
   WELTER_KEEP_LOOP
   for (int stage = 0; stage < schedule.stages; ++stage) loader.start_next(ring, stage, is_read_once);
 
@@ -157,12 +164,14 @@ __global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlock
   int lap = 0;
   for (kv::Segment segment; (segment = cursor.next(attention)).sequence >= 0;) {
     const kv::SequenceView sequence = attention.sequence(segment.sequence);
-    Warp state(attention, sequence, rows, slice);
+    Warp state(attention, sequence, rows, head_warp);
     bool is_valid = sequence.is_valid;
     const int appended_page = sequence.first_query < append.items ? sequence.end_page - 1 : -1;
     for (int page = segment.first_page; page < segment.end_page; ++page) {
       if (page == appended_page) {
-        append_token(append, kShape, sequence.first_query, head * kSlices + slice, ring, stage, lap);
+        constexpr int kWarpSheets = ceil_div(kShape.slice_sheets(), kRingWarps);
+        append_token<kWarpSheets>(append, kShape, sequence.first_query, slice, ring_warp, ring, stage, lap);
+        if (kRingWarps > 1) __syncthreads();
       }
       ring.wait(stage, lap);
       state.add_page(ring.at(stage), planes, page * kPageTokens, exchange);
@@ -172,16 +181,14 @@ __global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlock
       lap += stage == 0;
     }
 
-    // A latent head's last slice is wider than what is left of its values.
-    const int first_channel = slice * kShape.sheet_shape(1).channels;
-    const auto is_kept = [&](int channel) { return !kShape.is_latent() || first_channel + channel < ValueChannels; };
+    state.finish();
+    const int first_channel = head_warp * Part::kValueChannels;
     state.for_each_result([&](QueryRow row, kv::Softmax softmax, const auto& sums) {
       if (!is_valid) softmax.weight = NAN;
       if (segment.is_whole) {
         Bf16* out = attention.output(sequence.first_query + row.query, row.head) + first_channel;
         const float scale = attention.output_scale(softmax.peak, softmax.weight, row.head);
         sums(scale, [&](int channel, const float(&values)[8]) {
-          if (!is_kept(channel)) return;
           *reinterpret_cast<uint4*>(out + channel) = {
               ptx::round_pair(values[0], values[1]), ptx::round_pair(values[2], values[3]),
               ptx::round_pair(values[4], values[5]), ptx::round_pair(values[6], values[7])};
@@ -190,72 +197,83 @@ __global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlock
       }
       float* out = results.row(range, segment.sequence, row.query * attention.query_heads + row.head);
       sums(1, [&](int channel, const float(&values)[8]) {
-        if (!is_kept(channel)) return;
         auto* quads = reinterpret_cast<float4*>(out + first_channel + channel);
         quads[0] = {values[0], values[1], values[2], values[3]};
         quads[1] = {values[4], values[5], values[6], values[7]};
         if (first_channel + channel == 0)
-          *reinterpret_cast<float2*>(out + ValueChannels) = {softmax.peak, softmax.weight};
+          *reinterpret_cast<float2*>(out + kShape.value_channels) = {softmax.peak, softmax.weight};
       });
     });
   }
 }
 
-struct AttentionKernel {
-  KernelPointer<Attention, kv::AppendOperation, AttentionSchedule, PartialResults> with_tma, without_tma;
-  int exchange_bytes;
-};
-
-template <int KeyChannels, int ValueChannels, int Tiles>
-AttentionKernel kernel_of() {
-  return {&attend_ranges<KeyChannels, ValueChannels, Tiles, true>,
-          &attend_ranges<KeyChannels, ValueChannels, Tiles, false>,
-          WarpAttention<KeyChannels, ValueChannels, Tiles>::Exchange::kBytes};
-}
-
-/// Looks through `kKvHeadSizes` from `Index` on.
-template <std::size_t Index = 0>
-AttentionKernel kernel_for(HeadShape shape, int tiles) {
+/// Calls `action` with the type of this shape's `PagePart`. It looks through `kKvHeadSizes` from `Index` on.
+template <std::size_t Index = 0, class Action>
+auto with_part(HeadShape shape, const Action& action) {
   constexpr KvHeadSize kSize = kKvHeadSizes[Index];
   if constexpr (Index + 1 < kKvHeadSizes.size()) {
     if (shape.key_channels != kSize.keys || shape.value_channels != kSize.values) {
-      return kernel_for<Index + 1>(shape, tiles);
+      return with_part<Index + 1>(shape, action);
     }
   }
-  if constexpr (takes_two_tiles({kSize.keys, kSize.values})) {
-    if (tiles == 2) return kernel_of<kSize.keys, kSize.values, 2>();
-  }
-  return kernel_of<kSize.keys, kSize.values, 1>();
+  return action(std::type_identity<PagePart<kSize.keys, kSize.values>>{});
 }
 
-}  // namespace
+/// With the widest sheets, the sums of a second tile of queries would not fit in registers.
+template <class Part>
+constexpr int kMostTiles = Part::kValueChannels < kv::kMostSheetChannels ? 2 : 1;
 
-AttentionSchedule attention_schedule(const Attention& attention, const GpuProperties& gpu) {
-  const HeadShape shape = attention.cache.shape;
+template <class Part>
+AttentionSchedule schedule_for(std::type_identity<Part>, const Attention& attention, const GpuProperties& gpu) {
   const int rows = attention.query_tokens * attention.group();
   AttentionSchedule schedule{};
-  schedule.tiles = rows > kTileQueries && takes_two_tiles(shape) ? 2 : 1;
+  schedule.tiles = rows > kTileQueries ? kMostTiles<Part> : 1;
   schedule.row_groups = ceil_div(rows, schedule.tiles * kTileQueries);
-  schedule.block_warps = shape.slices() > 1 ? shape.slices() : kMostBlockWarps;
+  schedule.block_warps = Part::kHeadWarps > 1 ? Part::kHeadWarps : kMostBlockWarps;
   schedule.stages = schedule.tiles == 1 ? 3 : 2;
+  if (Part::kRingWarps > 1) schedule.stages = kMostPageStages;
 
-  const int exchange_bytes = kernel_for(shape, schedule.tiles).exchange_bytes;
+  const int exchange_bytes = schedule.tiles * ScoreExchange<Part::kHeadWarps, 1>::kBytes;
   const int reserved_bytes = gpu.shared_bytes_per_multiprocessor - gpu.shared_bytes_per_block;
-  const auto block_bytes = [&] { return exchange_bytes + schedule.block_warps * warp_bytes(shape, schedule.stages); };
+  const auto block_bytes = [&] {
+    return exchange_bytes + schedule.block_warps / Part::kRingWarps * ring_bytes<Part>(schedule.stages);
+  };
   const auto sm_blocks = [&] {
     return std::min(gpu.shared_bytes_per_multiprocessor / (block_bytes() + reserved_bytes),
                     kSmWarps / schedule.block_warps);
   };
   if (sm_blocks() * schedule.block_warps < kSmWarps) schedule.stages = 2;
-  while (sm_blocks() < 2 && shape.slices() == 1 && schedule.block_warps > 1) --schedule.block_warps;
+  while (sm_blocks() < 2 && Part::kHeadWarps == 1 && schedule.block_warps > 1) --schedule.block_warps;
   // Under PDL, blocks crowd the SMs that are free first. So each asks for enough memory that no further one fits.
   schedule.shared_bytes = std::max(block_bytes(), gpu.shared_bytes_per_multiprocessor / (sm_blocks() + 1));
 
   const int range_blocks = gpu.multiprocessors * sm_blocks() / (attention.cache.heads * schedule.row_groups);
-  schedule.ranges = kv::Ranges::of(attention, std::max(range_blocks, 1) * schedule.block_warps / shape.slices());
+  schedule.ranges = kv::Ranges::of(attention, std::max(range_blocks, 1) * schedule.block_warps / Part::kHeadWarps);
   schedule.may_cut = attention.table_pages > 1 && attention.splits != 1 && schedule.ranges.count > 1;
   schedule.can_append = attention.query_tokens == 1 && schedule.row_groups == 1;
   return schedule;
+}
+
+/// TMA and PDL came with the same GPUs.
+template <class Part>
+void launch_ranges(std::type_identity<Part>, const Attention& attention, const kv::AppendOperation& append,
+                   const AttentionSchedule& schedule, const PartialResults& results, bool pdl, const Queue& queue) {
+  const auto one_tile = pdl ? &attend_ranges<Part, 1, true> : &attend_ranges<Part, 1, false>;
+  const auto most_tiles =
+      pdl ? &attend_ranges<Part, kMostTiles<Part>, true> : &attend_ranges<Part, kMostTiles<Part>, false>;
+  const int block_ranges = schedule.block_warps / Part::kHeadWarps;
+  launch(schedule.tiles == 1 ? one_tile : most_tiles,
+         {.grid = dim3(ceil_div(schedule.ranges.count, block_ranges), attention.cache.heads, schedule.row_groups),
+          .threads = schedule.block_warps * kLanes,
+          .shared_bytes = schedule.shared_bytes,
+          .pdl = pdl},
+         queue, attention, append, schedule, results);
+}
+
+}  // namespace
+
+AttentionSchedule attention_schedule(const Attention& attention, const GpuProperties& gpu) {
+  return with_part(attention.cache.shape, [&](auto part) { return schedule_for(part, attention, gpu); });
 }
 
 std::size_t attention_workspace_bytes(const Attention& attention, const AttentionSchedule& schedule) {
@@ -265,17 +283,10 @@ std::size_t attention_workspace_bytes(const Attention& attention, const Attentio
 
 void attend(const Attention& attention, const kv::AppendOperation& append, const AttentionSchedule& schedule,
             float* workspace, const Queue& queue) {
-  const HeadShape shape = attention.cache.shape;
   const bool pdl = takes_pdl(&merge_segments, queue.device);
   const PartialResults results(attention, workspace);
-  const int block_ranges = schedule.block_warps / shape.slices();
-  const AttentionKernel kernel = kernel_for(shape, schedule.tiles);
-  launch(pdl ? kernel.with_tma : kernel.without_tma,  // TMA and PDL came with the same GPUs.
-         {.grid = dim3(ceil_div(schedule.ranges.count, block_ranges), attention.cache.heads, schedule.row_groups),
-          .threads = schedule.block_warps * kLanes,
-          .shared_bytes = schedule.shared_bytes,
-          .pdl = pdl},
-         queue, attention, append, schedule, results);
+  with_part(attention.cache.shape,
+            [&](auto part) { launch_ranges(part, attention, append, schedule, results, pdl, queue); });
   if (!schedule.may_cut) return;
   // This counts on sequences of about one length, and gives each thread about four parts.
   const int ways =

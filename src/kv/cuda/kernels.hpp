@@ -11,12 +11,12 @@ void run_on_sheets(const Operation& operation, const Queue& queue);
 
 void sweep_pool(const kv::PagedCache& cache, const Queue& queue);
 
-/// A warp reads one slice of one key-value head over one range, for up to 8 x `tiles` of the queries that use the head.
+/// A warp reads its part of one key-value head over one range, for up to 8 x `tiles` of the queries that use the head.
 struct AttentionSchedule {
   int tiles;
   int row_groups;  ///< The warps among which the queries of one key-value head are divided.
   int block_warps;
-  int stages;  ///< The pages that a warp holds: 2 to 4.
+  int stages;  ///< The pages that a ring holds: 2 to 4.
   int shared_bytes;
   kv::Ranges ranges;
   bool may_cut;     ///< A sequence may lie in several ranges, whose results a second kernel then merges.

@@ -48,7 +48,7 @@ WELTER_HOST_DEVICE int merge_blocks(const PartialResults& results, int ways) {
 }
 
 /// `ways` threads divide the parts among them, so that few loads wait for one another. It is a power of two.
-static __global__ void __launch_bounds__(kMergeThreads)
+static __global__ void __launch_bounds__(kMergeThreads, 4)
     merge_segments(const __grid_constant__ kv::Attention attention, const kv::Ranges ranges,
                    const PartialResults results, int ways, int sequence_blocks) {
   __shared__ float4 sums[kMergeThreads];

@@ -1,4 +1,4 @@
-// A warp's ring of pages in shared memory: TMA fills it where the GPU has that, and otherwise the lanes do.
+// A ring of pages in shared memory: TMA fills it where the GPU has that, and otherwise the lanes do.
 #pragma once
 
 #include "base/cuda/ptx/ampere.cuh"
@@ -12,21 +12,32 @@ inline constexpr int kMostPageStages = 4;
 /// The ring's barriers, which follow its stages.
 inline constexpr int kPageBarrierBytes = kMostPageStages * ptx::Barrier::kBytes;
 
+/// A ring belongs to one warp, or to all `Warps` of a block. This waits for all that it belongs to.
+template <int Warps>
+__device__ __forceinline__ void sync_ring_warps() {
+  if constexpr (Warps == 1) {
+    __syncwarp();
+  } else {
+    __syncthreads();
+  }
+}
+
 /// Each stage is filled, or skipped, before it is waited for. All lanes have left a stage before it is filled again.
-template <int StageBytes, bool HasTma>
+/// Every warp of the ring makes every call.
+template <int StageBytes, int Warps, bool HasTma>
 class PageRing {
  public:
   [[nodiscard]] __device__ std::byte* at(int stage) const { return memory_ + stage * StageBytes; }
 
   __device__ PageRing(std::byte* memory, int stages) : memory_(memory), stages_(stages) {
-    if (const int lane = threadIdx.x % simt::kLanes; lane < stages) barrier(lane).init(1);
+    if (const int lane = threadIdx.x % (Warps * simt::kLanes); lane < stages) barrier(lane).init(1);
     ptx::publish_barriers();
-    __syncwarp();
+    sync_ring_warps<Warps>();
   }
 
   __device__ __forceinline__ void fill(int stage, const std::byte* from, bool is_read_once) const {
     __syncwarp();
-    if (ptx::elect()) {
+    if (ptx::elect() && (Warps == 1 || threadIdx.x < simt::kLanes)) {
       barrier(stage).arrive_expecting(StageBytes);
       ptx::bulk_copy(ptx::shared_address(at(stage)), from, StageBytes, barrier(stage), ptx::cache_policy(is_read_once));
     }
@@ -51,19 +62,19 @@ class PageRing {
   int stages_;
 };
 
-template <int StageBytes>
-class PageRing<StageBytes, false> {
+template <int StageBytes, int Warps>
+class PageRing<StageBytes, Warps, false> {
  public:
   [[nodiscard]] __device__ std::byte* at(int stage) const { return memory_ + stage * StageBytes; }
 
   __device__ PageRing(std::byte* memory, int stages) : memory_(memory), stages_(stages) {}
 
   __device__ __forceinline__ void fill(int stage, const std::byte* from, bool /*is_read_once*/) const {
-    const int lane_offset = threadIdx.x % simt::kLanes * 16;
+    const int lane_offset = threadIdx.x % (Warps * simt::kLanes) * 16;
     std::byte* to = at(stage) + lane_offset;
     from += lane_offset;
 #pragma unroll
-    for (int offset = 0; offset < StageBytes; offset += simt::kLanes * 16) {
+    for (int offset = 0; offset < StageBytes; offset += Warps * simt::kLanes * 16) {
       if (offset + lane_offset < StageBytes) ptx::copy_async(to + offset, from + offset);
     }
     ptx::commit_copies();
@@ -75,7 +86,7 @@ class PageRing<StageBytes, false> {
 
   __device__ __forceinline__ void wait(int /*stage*/, int /*lap*/) const {
     ptx::wait_for_copies<kMostPageStages - 1>(stages_ - 1);
-    __syncwarp();
+    sync_ring_warps<Warps>();
   }
 
  private:

@@ -4,6 +4,7 @@
 #include "base/cuda/ptx/ampere.cuh"
 #include "base/cuda/ptx/pairs.cuh"
 #include "kv/attention.hpp"
+#include "kv/cuda/part.cuh"
 
 namespace welter::cuda {
 
@@ -15,26 +16,33 @@ struct QueryRow {
   int head;
 };
 
-/// The rows that a lane has to do with. They are the same for every sequence, so their divisions are done once. Row r
-/// of a key-value head is head r % group of query r / group.
+/// The rows that a warp has to do with. They are the same for every sequence, so their divisions are done once, and
+/// each lane keeps one of them. Row r of a key-value head is head r % group of query r / group. All lanes call it
+/// together.
 template <int Tiles>
-struct LaneRows {
-  QueryRow loaded[Tiles];     ///< The lane holds some channels of these queries.
-  QueryRow scored[Tiles][2];  ///< It holds scores and sums for these.
-
-  __device__ __forceinline__ LaneRows(int first_row, int head, int group) {
+class WarpRows {
+ public:
+  __device__ __forceinline__ WarpRows(int first_row, int head, int group) {
     const int mine = first_row + threadIdx.x % (Tiles * kTileQueries);
-    const QueryRow own{mine / group, head * group + mine % group};
-    const auto row = [&](int index) {
-      return QueryRow{__shfl_sync(~0U, own.query, index), __shfl_sync(~0U, own.head, index)};
-    };
-#pragma unroll
-    for (int tile = 0; tile < Tiles; ++tile) {
-      loaded[tile] = row(tile * kTileQueries + threadIdx.x % simt::kLanes / 4);
-#pragma unroll
-      for (int side = 0; side < 2; ++side) scored[tile][side] = row(tile * kTileQueries + threadIdx.x % 4 * 2 + side);
-    }
+    own_ = {mine / group, head * group + mine % group};
   }
+
+  /// The lane holds some channels of this row's query.
+  [[nodiscard]] __device__ __forceinline__ QueryRow loaded(int tile) const {
+    return row(tile * kTileQueries + threadIdx.x % simt::kLanes / 4);
+  }
+
+  /// The lane holds scores and sums for two rows of each tile.
+  [[nodiscard]] __device__ __forceinline__ QueryRow scored(int tile, int side) const {
+    return row(tile * kTileQueries + threadIdx.x % 4 * 2 + side);
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ QueryRow row(int index) const {
+    return {__shfl_sync(~0U, own_.query, index), __shfl_sync(~0U, own_.head, index)};
+  }
+
+  QueryRow own_;
 };
 
 /// 2 to the power of `exponent`. Unlike `exp2f`, it spends no instructions on subnormal results, which it makes zero.
@@ -44,34 +52,35 @@ __device__ __forceinline__ float power_of_two(float exponent) {
   return power;
 }
 
-/// The warps of a head's slices are one block. Each has only its own channels' part of a score, so they add them up.
-template <int Slices, int Tiles>
+/// The warps of one head are one block. Each has only its own channels' part of a score, so they add them up.
+template <int Warps, int Tiles>
 class ScoreExchange {
+  static_assert(Warps == 1 || Warps == 2 || Warps == 4);
+
  public:
   /// Two buffers take turns, so that one barrier for each page is enough.
-  static constexpr int kBytes = Slices > 1 ? 2 * Slices* Tiles* simt::kLanes * sizeof(float4) : 0;
+  static constexpr int kBytes = Warps > 1 ? 2 * Warps* Tiles* simt::kLanes * sizeof(float4) : 0;
 
   __device__ explicit ScoreExchange(std::byte* memory) : parts_(reinterpret_cast<float4*>(memory)) {}
 
-  /// Every warp adds in the same order, and so gets the same bits.
+  /// Parts are added in pairs, and a sum of two does not depend on their order. So every warp gets the same bits.
   __device__ __forceinline__ void add_up(float (&products)[Tiles][4]) {
-    if constexpr (Slices > 1) {
-      float4* parts = parts_ + turn_ * Tiles * Slices * simt::kLanes;
+    if constexpr (Warps > 1) {
+      float4* parts = parts_ + turn_ * Tiles * Warps * simt::kLanes;
       turn_ ^= 1;
+      const auto part = [&](int tile, int flipped_warp_bits) -> float4& {
+        return parts[tile * Warps * simt::kLanes + (threadIdx.x ^ flipped_warp_bits * simt::kLanes)];
+      };
+      const auto own = [&](int tile) {
+        return float4{products[tile][0], products[tile][1], products[tile][2], products[tile][3]};
+      };
 #pragma unroll
-      for (int tile = 0; tile < Tiles; ++tile) {
-        const float* own = products[tile];
-        parts[tile * Slices * simt::kLanes + threadIdx.x] = {own[0], own[1], own[2], own[3]};
-      }
+      for (int tile = 0; tile < Tiles; ++tile) part(tile, 0) = own(tile);
       __syncthreads();
 #pragma unroll
       for (int tile = 0; tile < Tiles; ++tile) {
-        float4 sum = parts[tile * Slices * simt::kLanes + threadIdx.x % simt::kLanes];
-#pragma unroll
-        for (int slice = 1; slice < Slices; ++slice) {
-          const float4 part = parts[(tile * Slices + slice) * simt::kLanes + threadIdx.x % simt::kLanes];
-          sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-        }
+        float4 sum = add(own(tile), part(tile, 1));
+        if constexpr (Warps == 4) sum = add(sum, add(part(tile, 2), part(tile, 3)));
         products[tile][0] = sum.x;
         products[tile][1] = sum.y;
         products[tile][2] = sum.z;
@@ -81,6 +90,10 @@ class ScoreExchange {
   }
 
  private:
+  __device__ __forceinline__ static float4 add(float4 first, float4 second) {
+    return {first.x + second.x, first.y + second.y, first.z + second.z, first.w + second.w};
+  }
+
   float4* parts_;
   int turn_ = 0;
 };
@@ -88,26 +101,37 @@ class ScoreExchange {
 /// Both products are transposed, so that the few queries are their narrow side: scores are K Qᵀ, and sums are Vᵀ Pᵀ.
 /// Lane 4 x `row` + `column` has the queries 2 x `column` and the next of each tile, in both. It has their scores for
 /// the tokens `row` and `row` + 8, and their sums for octet `row` of each slab.
-template <int KeyChannels, int ValueChannels, int Tiles>
+template <class Part, int Tiles>
 class WarpAttention {
   using Word = simt::Word;
-  using Sheet = kv::Sheet<const std::byte>;
-  WELTER_HOST_DEVICE static constexpr kv::HeadShape shape() { return {KeyChannels, ValueChannels}; }
-  static constexpr int kKeySlabs = shape().sheet_shape(0).slabs();
-  static constexpr int kValueSlabs = shape().sheet_shape(1).slabs();
+  WELTER_HOST_DEVICE static constexpr kv::SheetShape key_shape() { return kv::SheetShape::of(Part::kKeyChannels); }
+  WELTER_HOST_DEVICE static constexpr kv::SheetShape value_shape() { return kv::SheetShape::of(Part::kValueChannels); }
+  static constexpr int kKeySlabs = key_shape().slabs();
+  static constexpr int kValueSlabs = value_shape().slabs();
+  static constexpr bool kIsLatent = Part::kRotaryChannels > 0;
+  /// For each slab, the two octets that a lane has of the tokens `row` and `row` + 8.
+  using DecodedKeys = kv::Octet[kKeySlabs][2][2];
 
  public:
-  using Exchange = ScoreExchange<shape().slices(), Tiles>;
+  using Exchange = ScoreExchange<Part::kHeadWarps, Tiles>;
 
   __device__ __forceinline__ WarpAttention(const kv::Attention& attention, const kv::SequenceView& sequence,
-                                           const LaneRows<Tiles>& rows, int slice)
-      : attention_(attention), rows_(rows), length_(sequence.length), first_position_(sequence.position(0)) {
-    constexpr kv::SheetShape kKeys = shape().sheet_shape(0);
+                                           const WarpRows<Tiles>& rows, int head_warp)
+      : attention_(attention),
+        rows_(rows),
+        head_warp_(head_warp),
+        length_(sequence.length),
+        first_position_(sequence.position(0)) {
+    constexpr kv::SheetShape kKeys = key_shape();
 #pragma unroll
     for (int tile = 0; tile < Tiles; ++tile) {
-      const QueryRow mine = rows.loaded[tile];
-      const auto* query = reinterpret_cast<const std::byte*>(
-          attention.query(sequence.first_query + mine.query, mine.head) + slice * kKeys.channels);
+      const QueryRow mine = rows.loaded(tile);
+      const Bf16* channels = attention.query(sequence.first_query + mine.query, mine.head);
+      if constexpr (kIsLatent) {
+        const auto* rotary = reinterpret_cast<const std::byte*>(channels + Part::kHeadWarps * kKeys.channels);
+        rotary_queries_[tile] = has(mine) ? simt::load<simt::Words<2>>(rotary, rotary_quad()) : simt::Words<2>{};
+      }
+      const auto* query = reinterpret_cast<const std::byte*>(channels + head_warp * kKeys.channels);
       // A lane has two neighbouring octets of each slab. Any order of channels will do, if keys and queries agree.
 #pragma unroll
       for (int index = 0; index < 2 * kKeySlabs; ++index) {
@@ -118,34 +142,53 @@ class WarpAttention {
     }
   }
 
-  /// `slice` is this warp's slice of the page that starts at `position`. `planes` has room for the corrections of its
-  /// sheets, and holds zeros before and after.
-  __device__ __forceinline__ void add_page(const std::byte* slice, std::byte* planes, int position,
+  /// `stage` holds the page that starts at `position`. `planes` has room for the corrections of the warp's part of it,
+  /// and holds zeros before and after. No warp of a latent head returns before all of them have read the stage.
+  __device__ __forceinline__ void add_page(const std::byte* stage, std::byte* planes, int position,
                                            Exchange& exchange) {
-    const Sheet keys = shape().sheet(slice, 0);
-    const Sheet values = shape().sheet(slice, 1);
-    std::byte* value_plane = shape().is_latent() ? planes : planes + keys.shape.correction_bytes();
-    const int first_lost = expand_corrections(keys, values, planes, value_plane);
+    const Part part(stage, planes, head_warp_);
+    const int first_lost = part.expand(attention_.cache.pool);
     // On most pages every query sees every token, and nothing is lost.
     const bool is_masked = first_lost < kv::kPageTokens || position + kv::kPageTokens > first_position_ + 1 ||
                            position < attention_.first_seen(length_ - 1);
-    const Word unwanted = is_masked ? hide_unwanted(values.shape, value_plane, position, first_lost) : 0;
+    const Word unwanted = is_masked ? hide_unwanted(part, position, first_lost) : 0;
     __syncwarp();
     float scores[Tiles][4];
-    multiply_keys(keys, planes, scores);
+    DecodedKeys keys;
+    multiply_keys(part, keys, scores);
+    if constexpr (kIsLatent) transpose(keys);
     if (first_lost < kv::kPageTokens) mark_lost(first_lost, scores);
     exchange.add_up(scores);
     scale(scores);
     if (is_masked) mask(position, scores);
     Word weights[Tiles][2];
     weigh(scores, weights);
-    add_values(values, value_plane, unwanted, weights);
+    if constexpr (kIsLatent) {
+      add_latent_values(keys, unwanted, weights);
+    } else {
+      add_values(part.values, unwanted, weights);
+    }
     __syncwarp();
-    kv::clear_plane(planes, shape().correction_bytes());
+    part.clear();
+  }
+
+  /// Follows the last page. Of a latent head, the lanes of two neighbouring rows hold alternate channels of two octets
+  /// until then, and swap half of them.
+  __device__ __forceinline__ void finish() {
+    if constexpr (kIsLatent) {
+      const bool is_odd = row_ % 2 == 1;
+#pragma unroll
+      for (int at = 0; at < Tiles * 4 * kValueSlabs * 2; ++at) {
+        float* sums = &sums_[at % Tiles][at / Tiles / 2][at / Tiles % 2];
+        const float received = __shfl_xor_sync(~0U, is_odd ? sums[0] : sums[2], 4);
+        sums[0] = is_odd ? received : sums[0];
+        sums[2] = is_odd ? sums[2] : received;
+      }
+    }
   }
 
   /// Calls `write(row, softmax, sums)` for each of this lane's queries. `sums(scale, store)` then calls
-  /// `store(channel, values)` for each of the lane's octets of the slice.
+  /// `store(channel, values)` for each of the lane's octets of the warp's values.
   template <class Write>
   __device__ __forceinline__ void for_each_result(const Write& write) const {
 #pragma unroll
@@ -157,14 +200,15 @@ class WarpAttention {
       for (int lanes = 4; lanes < simt::kLanes; lanes *= 2) {
         softmax.weight += __shfl_xor_sync(~0U, softmax.weight, lanes);
       }
-      if (!has(rows_.scored[tile][side])) continue;
-      write(rows_.scored[tile][side], softmax, [&](float scale, const auto& store) {
+      const QueryRow row = rows_.scored(tile, side);
+      if (!has(row)) continue;
+      write(row, softmax, [&](float scale, const auto& store) {
 #pragma unroll
         for (int slab = 0; slab < kValueSlabs; ++slab) {
           float values[8];
 #pragma unroll
           for (int at = 0; at < 8; ++at) values[at] = sums_[tile][4 * slab + at / 2][at % 2 * 2 + side] * scale;
-          if (row_ < shape().sheet_shape(1).slab_width(slab)) store(slab * kv::kSlabChannels + 8 * row_, values);
+          if (row_ < value_shape().slab_width(slab)) store(slab * kv::kSlabChannels + 8 * row_, values);
         }
       });
     }
@@ -175,55 +219,58 @@ class WarpAttention {
     return row.query < min(length_ - first_position_, attention_.query_tokens);
   }
 
-  /// Returns the first token that either sheet has lost.
-  __device__ __forceinline__ int expand_corrections(const Sheet& keys, const Sheet& values, std::byte* key_plane,
-                                                    std::byte* value_plane) const {
-    // Half the lanes take the keys' patches and half the values', two each. Most of them find none.
-    const bool has_values = row_ >= 4;
-    const kv::SheetShape mine = has_values ? values.shape : keys.shape;
-    const int pair = threadIdx.x % (simt::kLanes / 2);
-    const bool has_pair =
-        2 * pair < (has_values ? values.shape.patches() : keys.shape.patches()) && !(has_values && shape().is_latent());
-    const Word patches = has_pair ? simt::load<Word>(has_values ? values.patches : keys.patches, pair) : 0;
-    if ((simt::load<int>(keys.link) | simt::load<int>(values.link)) != 0) {
-      const int first_lost = kv::expand_corrections(keys, attention_.cache.pool, key_plane);
-      if constexpr (shape().is_latent()) return first_lost;
-      return min(first_lost, kv::expand_corrections(values, attention_.cache.pool, value_plane));
-    }
-    if (patches != 0) {
-      kv::apply_patch(patches & 0xffff, mine, has_values ? value_plane : key_plane);
-      kv::apply_patch(patches >> 16, mine, has_values ? value_plane : key_plane);
-    }
-    return kv::kPageTokens;
-  }
-
   /// A token that no query sees, or that is lost, may hold anything, and 0 x NaN is NaN. Without its corrections and
-  /// its base it is finite. This clears the corrections, and returns a bit for each such token.
-  __device__ __forceinline__ Word hide_unwanted(kv::SheetShape values, std::byte* plane, int position,
-                                                int first_lost) const {
+  /// its base it is finite. This returns a bit for each such token, and clears its corrections in a sheet of values.
+  __device__ __forceinline__ Word hide_unwanted(const Part& part, int position, int first_lost) const {
     const int token = threadIdx.x % kv::kPageTokens;
     const bool is_unwanted =
         position + token < attention_.first_seen(first_position_) || position + token >= length_ || token >= first_lost;
-    __syncwarp();
+    if constexpr (!kIsLatent) {
+      __syncwarp();
 #pragma unroll
-    for (int slab = 0; slab < kValueSlabs; ++slab) {
+      for (int slab = 0; slab < kValueSlabs; ++slab) {
 #pragma unroll
-      for (int octet = 0; octet < values.slab_width(slab); octet += 2) {
-        if (is_unwanted) simt::store(plane, values.octet_index(token, slab, octet) / 2, simt::Words<2>{});
+        for (int octet = 0; octet < value_shape().slab_width(slab); octet += 2) {
+          const int both = value_shape().octet_index(token, slab, octet) / 2;
+          if (is_unwanted) simt::store(part.values.plane, both, simt::Words<2>{});
+        }
       }
     }
     return __ballot_sync(~0U, is_unwanted);
   }
 
-  __device__ __forceinline__ void multiply_keys(const Sheet& keys, const std::byte* plane,
+  /// The four rotary channels that this lane multiplies, as an index among all such fours.
+  [[nodiscard]] __device__ __forceinline__ int rotary_quad() const { return 4 * head_warp_ + column_; }
+
+  __device__ __forceinline__ void multiply_rotary(const ExpandedSheet& rotary, float (&chains)[Tiles][2][4]) const {
+    static_assert(Part::kRotaryChannels == 16, "They are one product's depth.");
+    const bool is_second = column_ % 2 == 1;
+    Word operand[4];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int at = rotary.shape.octet_index(row_, 0, rotary_quad() / 2) + half * kv::kSlabOctets / 2;
+      const Word low = simt::load<Word>(rotary.low, 2 * at + is_second);
+      const kv::Octet octet =
+          kv::unpack_octet({{{low, low}}, simt::load<Word>(rotary.codes, at), simt::load<Word>(rotary.plane, at)},
+                           kv::spread(simt::load<std::uint8_t>(rotary.bases, row_ + 8 * half)));
+      operand[half] = is_second ? octet[2] : octet[0];
+      operand[2 + half] = is_second ? octet[3] : octet[1];
+    }
+#pragma unroll
+    for (int tile = 0; tile < Tiles; ++tile) ptx::mma(chains[tile][1], operand, &rotary_queries_[tile][0]);
+  }
+
+  __device__ __forceinline__ void multiply_keys(const Part& part, DecodedKeys& decoded,
                                                 float (&products)[Tiles][4]) const {
+    const ExpandedSheet& keys = part.keys;
     // Each tile has two accumulators, so that a product need not wait for the one before it.
     float chains[Tiles][2][4] = {};
+    if constexpr (kIsLatent) multiply_rotary(part.rotary, chains);
 #pragma unroll
     for (int slab = 0; slab < kKeySlabs; ++slab) {
       // Past the end of a narrow slab the queries are zeros, and any key is finite without base or corrections.
       const bool exists = keys.shape.slab_width(slab) == 8 || 2 * column_ < keys.shape.slab_width(slab);
-      kv::Octet octets[2][2];
+      auto& octets = decoded[slab];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const Word bases = exists ? kv::spread(simt::load<std::uint8_t>(keys.bases, row_ + 8 * half)) : 0;
@@ -231,7 +278,7 @@ class WarpAttention {
                          4 * half * keys.shape.slab_width(slab);
         const auto low = simt::load<simt::Words<4>>(keys.low, both);
         const auto codes = simt::load<simt::Words<2>>(keys.codes, both);
-        const auto corrections = exists ? simt::load<simt::Words<2>>(plane, both) : simt::Words<2>{};
+        const auto corrections = exists ? simt::load<simt::Words<2>>(keys.plane, both) : simt::Words<2>{};
         octets[half][0] = kv::unpack_octet({{{low[0], low[1]}}, codes[0], corrections[0]}, bases);
         octets[half][1] = kv::unpack_octet({{{low[2], low[3]}}, codes[1], corrections[1]}, bases);
       }
@@ -275,10 +322,14 @@ class WarpAttention {
   __device__ __forceinline__ void mask(int position, float (&scores)[Tiles][4]) const {
     const auto window = attention_.window > 0 ? static_cast<unsigned>(attention_.window) : 1U << 31;
 #pragma unroll
-    for (int at = 0; at < 4 * Tiles; ++at) {
-      // A later token's age is negative, and so larger than any window when it is read as unsigned.
-      const int age = first_position_ + rows_.scored[at / 4][at % 2].query - (position + token_at(at));
-      if (static_cast<unsigned>(age) >= window) scores[at / 4][at % 4] = -INFINITY;
+    for (int query = 0; query < 2 * Tiles; ++query) {
+      const int own_position = first_position_ + rows_.scored(query / 2, query % 2).query;
+#pragma unroll
+      for (int at = query % 2; at < 4; at += 2) {
+        // A later token's age is negative, and so larger than any window when it is read as unsigned.
+        const int age = own_position - (position + token_at(at));
+        if (static_cast<unsigned>(age) >= window) scores[query / 2][at] = -INFINITY;
+      }
     }
   }
 
@@ -319,7 +370,7 @@ class WarpAttention {
     }
   }
 
-  __device__ __forceinline__ void add_values(const Sheet& values, const std::byte* plane, Word unwanted,
+  __device__ __forceinline__ void add_values(const ExpandedSheet& values, Word unwanted,
                                              const Word (&weights)[Tiles][2]) {
     Word bases[4];
 #pragma unroll
@@ -337,7 +388,7 @@ class WarpAttention {
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         const int at = values.shape.octet_index(2 * column_ + index % 2, slab, octet) + index / 2 * 8 * width;
-        octets[index] = kv::unpack_octet(kv::load_octet(values, plane, at), bases[index]);
+        octets[index] = kv::unpack_octet(kv::load_octet(values, values.plane, at), bases[index]);
       }
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
@@ -351,14 +402,45 @@ class WarpAttention {
     }
   }
 
+  /// A latent head's values are its keys. Transposing those takes a quarter of the instructions of decoding them again.
+  __device__ __forceinline__ static void transpose(DecodedKeys& keys) {
+#pragma unroll
+    for (int at = 0; at < 16 * kKeySlabs; ++at) {
+      Word& pair = keys[at / 16][at / 8 % 2][at / 4 % 2][at % 4];
+      pair = ptx::transposed(pair);
+    }
+  }
+
+  /// `values` are the transposed keys. Each word holds one channel of the tokens 2 x `column` and the next, or of the
+  /// two that are eight later.
+  __device__ __forceinline__ void add_latent_values(DecodedKeys& values, Word unwanted,
+                                                    const Word (&weights)[Tiles][2]) {
+    if (unwanted != 0) {
+#pragma unroll
+      for (int at = 0; at < 16 * kKeySlabs; ++at) {
+        const Word tokens = unwanted >> (2 * column_ + at / 8 % 2 * 8);
+        values[at / 16][at / 8 % 2][at / 4 % 2][at % 4] &= (tokens & 1 ? 0 : 0xffff) | (tokens & 2 ? 0 : 0xffff0000);
+      }
+    }
+#pragma unroll
+    for (int at = 0; at < 4 * kValueSlabs; ++at) {
+      const auto& slab = values[at / 4];
+      const Word operand[4] = {slab[0][0][at % 4], slab[0][1][at % 4], slab[1][0][at % 4], slab[1][1][at % 4]};
+#pragma unroll
+      for (int tile = 0; tile < Tiles; ++tile) ptx::mma(sums_[tile][at], operand, weights[tile]);
+    }
+  }
+
   const kv::Attention& attention_;
-  const LaneRows<Tiles>& rows_;
+  const WarpRows<Tiles>& rows_;
   const int row_ = threadIdx.x % simt::kLanes / 4;
   const int column_ = threadIdx.x % 4;
+  const int head_warp_;
   const int length_;
   const int first_position_;  ///< The position of the sequence's first query.
   kv::Octet queries_[Tiles][2 * kKeySlabs];
-  kv::Softmax softmaxes_[Tiles][2];  ///< Each weight is over this lane's tokens alone.
+  simt::Words<2> rotary_queries_[Tiles];  ///< Only a latent head has them.
+  kv::Softmax softmaxes_[Tiles][2];       ///< Each weight is over this lane's tokens alone.
   float sums_[Tiles][4 * kValueSlabs][4] = {};
 };
 
