@@ -18,6 +18,7 @@ CASES += ["1x128", "32x128", "32x8192/64:8:64", "32x8192/16:2:256", "32x8192/16:
 LATENT_SIZE, LATENT_VALUES = 576, 512
 CASE_FORM = "REQUESTSx[SHORTEST-]LENGTH[xQUERY_TOKENS][/QUERY_HEADS:HEADS:HEAD_SIZE]"
 LEAST_BYTES = 1 << 28  # A graph's calls together read far more than L2 holds.
+CHECKED_SEQUENCES = 32  # The error of a single sequence varies by a percent or two with its random values.
 GRAPHED_SPLITS = 32  # vLLM's limit under CUDA graphs.
 
 
@@ -89,9 +90,12 @@ def measure_shape(
     row: Row = {"sequences": sequences, "shortest": shortest, "length": length, "query_tokens": tokens}
     row |= {"query_heads": query_heads, "heads": heads, "head_size": head_size, "pool_used": pages.pool_status().used}
     row["bits"] = round(8 * pages.nbytes / (len(keys) * PAGE_TOKENS * token_values), 3)
-    expected = in_float64(queries[0], *(each[tables[0, 0]].flatten(0, 1)[: lengths[0]] for each in (keys, values)))
+    checked = zip(queries[:CHECKED_SEQUENCES], tables[0], lengths, strict=False)
+    expected = torch.cat(
+        [in_float64(own, *(each[table].flatten(0, 1)[:end] for each in (keys, values))) for own, table, end in checked]
+    )
     for name, time in time_interleaved(dict(calls)).items():
-        error = (calls[name][0]().view(sequences, *expected.shape)[0] - expected).norm() / expected.norm()
+        error = (calls[name][0]().view(-1, *expected.shape[1:])[: len(expected)] - expected).norm() / expected.norm()
         row |= {f"{name}_us": time, f"{name}_error": round(error.item(), 6)}
     return row
 
