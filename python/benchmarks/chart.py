@@ -1,25 +1,30 @@
-"""Draws the manual's charts, from the results of `welter bench` or of serving.py."""
+"""Draws the manual's charts, from the results of `welter bench` or of serving.py, or from a table."""
 
 import argparse
 import hashlib
 import json
+import re
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tables import LAYOUTS, Row, grouped, matching, rule_rows, shape_of
+from tables import LAYOUTS, Row, Table, grouped, matching, rule_rows, shape_of
 
 TICKS = [1 << bit for bit in range(17)]
 
 
-def _digest(results: list[Path]) -> str:
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in results))
-    return f"Drawn from the results with SHA-256 {digest.hexdigest()}"
+def _digest(source: bytes) -> str:
+    return f"Drawn from the results with SHA-256 {hashlib.sha256(source).hexdigest()}"
 
 
-def is_drawn_from(picture: Path, results: list[Path]) -> bool:
+def source_of(results: list[Path]) -> bytes:
+    return b"".join(path.read_bytes() for path in results)
+
+
+def is_drawn_from(picture: Path, source: bytes) -> bool:
     """By a digest in the picture, since its bytes change with matplotlib's version."""
-    return picture.exists() and _digest(results).encode() in picture.read_bytes()
+    return picture.exists() and _digest(source).encode() in picture.read_bytes()
 
 
 def _draw_products(axes: Any, document: Row) -> None:
@@ -75,21 +80,69 @@ def _draw_serving(axes: Any, documents: list[Row]) -> None:
     axes.legend(loc="upper right", ncols=len(gains))
 
 
-def draw(results: list[Path], picture: Path) -> None:
+def _draw_bars(axes: Any, table: Table, unit: str) -> None:
+    """The table's longer side is the x axis. A range is a bar to its least figure, and a line to its greatest."""
+    from welter.report._charts import COLOURS
+
+    heading, *rows = table
+    names = sum(not cell[:1].isdigit() for cell in rows[0])
+    table = [
+        [", ".join(line[:names]).replace("`", ""), *(it.replace("`", "") for it in line[names:])] for line in table
+    ]
+    if len(rows) >= len(heading) - names:
+        table = [list(column) for column in zip(*table, strict=True)]
+    (_, *places), *series = table
+    width = 0.86 / len(series)
+    is_crowded = len(places) * len(series) > 12
+    colours: list[str | None] = []
+    for index, (name, *cells) in enumerate(series):
+        spans = [[float(figure) for figure in cell.split("–")] for cell in cells]
+        colours.append(next((COLOURS[word] for word in re.split("[-, ]", name) if word in LAYOUTS), None))
+        bars = axes.bar(
+            [at + (index - (len(series) - 1) / 2) * width for at in range(len(places))],
+            [span[0] for span in spans],
+            width,
+            yerr=[[0] * len(spans), [span[-1] - span[0] for span in spans]],
+            color=colours[-1],
+            alpha=0.55 if colours[-1] and colours[-1] in colours[:-1] else 1,
+            label=name,
+        )
+        axes.bar_label(bars, cells, fontsize=8, padding=2, rotation=90 * is_crowded)
+    if unit.startswith("Speed"):
+        axes.axhline(1, color="black", linewidth=1)
+    axes.set_xticks(range(len(places)), places)
+    axes.margins(y=0.3 if is_crowded else 0.1)
+    axes.xaxis.grid(False)
+    axes.figure.legend(loc="outside upper center", ncols=len(series) if len(series) < 4 else 2)
+
+
+def _save(picture: Path, source: bytes, fill: Callable[[Any], None]) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     from welter.report._charts import STYLE
 
-    documents = [json.loads(path.read_text()) for path in results]
     with rc_context(STYLE | {"font.size": 11, "legend.fontsize": 10, "svg.fonttype": "none"}):
         figure = Figure(figsize=(8, 3.6), layout="constrained")
-        if "concurrency" in documents[0]["rows"][0]:
-            _draw_serving(figure.add_subplot(), documents)
-        else:
-            (document,) = documents
-            _draw_products(figure.add_subplot(), document)
-        figure.savefig(picture, metadata={"Date": None, "Description": _digest(results)})
+        fill(figure.add_subplot())
+        figure.savefig(picture, metadata={"Date": None, "Description": _digest(source)})
+
+
+def draw(results: list[Path], picture: Path) -> None:
+    documents = [json.loads(path.read_text()) for path in results]
+    if "concurrency" in documents[0]["rows"][0]:
+        _save(picture, source_of(results), lambda axes: _draw_serving(axes, documents))
+    else:
+        (document,) = documents
+        _save(picture, source_of(results), lambda axes: _draw_products(axes, document))
+
+
+def draw_table(table: Table, x_label: str, y_label: str, picture: Path, source: bytes) -> None:
+    def fill(axes: Any) -> None:
+        _draw_bars(axes, table, y_label)
+        axes.set(xlabel=x_label, ylabel=y_label)
+
+    _save(picture, source, fill)
 
 
 def main() -> None:

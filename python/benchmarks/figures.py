@@ -2,7 +2,8 @@
 
 In a page, `<!--NAME ARGUMENT...-->` and `<!--/-->` enclose the table that tables.py makes under that name, and
 `<!--NAME|ROW|COLUMN-->` and `<!--/-->` enclose one of its cells, found by its row's first cell and its heading.
-A picture whose title names results files, as in `![...](speed.svg "results/sweep.json")`, is drawn by chart.py.
+A picture whose title names results files, as in `![...](charts/speed.svg "results/sweep.json")`, is drawn by chart.py.
+So is a table, as bars, where the title is `NAME ARGUMENT...; X LABEL; Y LABEL`.
 """
 
 import argparse
@@ -19,6 +20,7 @@ ROOT = Path(__file__).resolve().parents[2]
 MARKED = re.compile(r"<!--(?!/)([^\n]*?)-->(?:(?!<!--).)*(<!--/-->)?", re.DOTALL)
 FIGURE = re.compile(r"(\d[^x]*(x\)?)?)?")
 PICTURE = re.compile(r'\]\((\S+\.svg) "([^"]+\.json)"\)')
+BARS = re.compile(r'\]\((\S+\.svg) "([^";]+); ([^";]*); ([^";]+)"\)')
 
 
 def markdown(table: Table) -> str:
@@ -47,7 +49,8 @@ def filled(tables: Tables, match: re.Match[str]) -> str:
 
 def repairs(root: Path) -> dict[Path, Callable[[], object]]:
     """The files that disagree with the results, and what would write each anew."""
-    fill = partial(filled, Tables(root / "docs/results"))
+    tables = Tables(root / "docs/results")
+    fill = partial(filled, tables)
     found: dict[Path, Callable[[], object]] = {}
     for page in [root / "README.md", *sorted(root.glob("docs/**/*.md"))]:
         text = page.read_text()
@@ -55,8 +58,14 @@ def repairs(root: Path) -> dict[Path, Callable[[], object]]:
             found[page] = partial(page.write_text, fresh)
         for name, sources in PICTURE.findall(text):
             picture, results = page.parent / name, [page.parent / source for source in sources.split()]
-            if not chart.is_drawn_from(picture, results):
+            if not chart.is_drawn_from(picture, chart.source_of(results)):
                 found[picture] = partial(chart.draw, results, picture)
+        for name, call, *labels in BARS.findall(text):
+            table_name, *arguments = call.split()
+            picture, table = page.parent / name, getattr(tables, table_name)(*arguments)
+            source = repr((table, labels)).encode()
+            if not chart.is_drawn_from(picture, source):
+                found[picture] = partial(chart.draw_table, table, *labels, picture, source)
     return found
 
 

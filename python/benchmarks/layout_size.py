@@ -1,47 +1,43 @@
-"""The resident layouts of a model's matrices, in bits a weight, beside 8 plus the entropy of each one's exponents."""
+"""The sizes of real models' matrices on disk and in each layout, beside 8 bits plus the entropy of their exponents."""
 
 import argparse
 import math
-from collections import defaultdict
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import welter
 from harness import Row, report, save
 
-ROW_PALETTE_BITS = 64
 
-
-def sizes(tensor: dict[str, Any]) -> dict[str, float]:
+def bits_a_weight(tensor: dict[str, Any]) -> dict[str, float]:
     counts = tensor["exponents"]["counts"]
     weights = sum(counts)
-    layouts = tensor["resident"]["layouts"]
-    bound = 8 - sum(count / weights * math.log2(count / weights) for count in counts if count)
-    table, palettes = 8 * layouts["huffman"]["table_bytes"] / weights, ROW_PALETTE_BITS / tensor["shape"][-1]
     return {
-        "palette": layouts["palette"]["bits"],
-        "huffman": layouts["huffman"]["bits"],
-        "bound": bound,
-        "code_table": table,
-        "row_palettes": palettes,
-        "excess_without_tables": layouts["huffman"]["bits"] - table - palettes - bound,
+        "stored": 8 * tensor["stored_bytes"] / weights,
+        **{layout: tensor["resident"]["layouts"][layout]["bits"] for layout in ("palette", "huffman")},
+        "bound": 8 - sum(count / weights * math.log2(count / weights) for count in counts if count),
     }
+
+
+def measure(model: str) -> Row:
+    with tempfile.TemporaryDirectory() as folder:
+        welter.pack(model, Path(folder, "bundle"))
+        tensors = [tensor for tensor in welter.inspect(Path(folder, "bundle"))["tensors"] if "resident" in tensor]
+    sized = [(math.prod(tensor["shape"]), bits_a_weight(tensor)) for tensor in tensors]
+    total = sum(weights for weights, _ in sized)
+    means = {form: round(sum(weights * bits[form] for weights, bits in sized) / total, 3) for form in sized[0][1]}
+    return {"model": model, "matrices": len(tensors), "weights": total, **means}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path)
+    parser.add_argument("models", nargs="+", help="BF16 models: folders, or names on the Hugging Face Hub")
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
-    by_shape = defaultdict(list)
-    for tensor in welter.inspect(arguments.model)["tensors"]:
-        if "resident" in tensor:
-            by_shape[tuple(tensor["shape"])].append(sizes(tensor))
     rows: list[Row] = []
-    for shape, matrices in by_shape.items():
-        means = {key: round(sum(it[key] for it in matrices) / len(matrices), 3) for key in matrices[0]}
-        worst = round(max(it["excess_without_tables"] for it in matrices), 3)
-        report(rows, {"shape": shape, "matrices": len(matrices), **means, "worst_excess_without_tables": worst})
+    for model in arguments.models:
+        report(rows, measure(model))
     save(rows, arguments.output)
 
 

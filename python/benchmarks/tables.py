@@ -345,6 +345,15 @@ class Tables:
         )
         return [["Model", "Requests x length", "Bits", "Sheets that overflow", "Error, over the control's"], *lines]
 
+    def sizes(self, name: str = "layout-size") -> Table:
+        """In percent of BF16."""
+        forms = {"stored": "On disk", "huffman": "`huffman`", "palette": "`palette`"}
+        lines = (
+            [row["model"].split("/")[-1], *(f"{100 * row[form] / 16:.1f}" for form in forms)]
+            for row in self._rows(name)
+        )
+        return [["Model", *forms.values()], *lines]
+
     def peers(self, name: str = "peers") -> Table:
         rows = self._rows(name)
         counts = sorted({row["tokens"] for row in rows if "tokens" in row})

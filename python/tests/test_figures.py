@@ -133,6 +133,24 @@ def test_experts_are_compared_with_the_faster_control_under_each_routing(manual)
     assert table == ["| a | `palette` | 0.50–1.50 |", "| a | `huffman` | 0.25–0.75 |"]
 
 
+def test_a_table_drawn_as_bars_shows_each_of_its_cells_and_follows_them(manual):
+    def write(control):
+        times = {"transformers": 99, "palette": 2, "huffman": 4}
+        rows = [
+            {"shape": "a", "tokens": tokens, "microseconds": times | {"vllm": vllm}}
+            for tokens, vllm in [(1, 3), (1, 5), (8, control), (64, 1)]
+        ]
+        (manual / "docs/results/experts.json").write_text(json.dumps({"rows": rows}))
+
+    write(6)
+    (manual / "README.md").write_text('![](a.svg "experts; Tokens; Speed-up")')
+    assert figures("--root", manual).returncode == figures("--root", manual, "--check").returncode == 0
+    texts = re.findall(r">([^<>]+)</text>", (manual / "a.svg").read_text())
+    assert texts[-8:] == ["1.50–2.50", "3.00", "0.50", "0.75–1.25", "1.50", "0.25", "a, palette", "a, huffman"]
+    write(7)
+    assert "a.svg" in figures("--root", manual, "--check").stdout
+
+
 @pytest.mark.parametrize(
     "text",
     [
