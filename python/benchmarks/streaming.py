@@ -6,6 +6,7 @@ diffusers' layerwise casting, which computes in BF16. `--tiny` runs the same cod
 
 import argparse
 import gc
+import itertools
 import statistics
 import threading
 import time
@@ -53,9 +54,10 @@ def build(dtype: torch.dtype, tiny: bool) -> tuple[Any, dict[str, torch.Tensor]]
     with torch.device("meta"):
         model = FluxTransformer2DModel(**TINY if tiny else {}).type(computed)
     for name, weight in model.to_empty(device=DEVICE).eval().named_parameters():
-        weight.data.normal_(1 if weight.dim() == 1 and name.endswith("weight") else 0, 0.02)
+        # With the usual 0.02, half of FP8's values would be subnormal, and would shrink more than scaled weights do.
+        weight.data.normal_(weight.dim() == 1 and name.endswith("weight"), 0.02 if dtype == computed else 0.25)
     if dtype != computed:
-        apply_layerwise_casting(model, dtype, computed, skip_modules_pattern=None)
+        apply_layerwise_casting(model, dtype, computed, skip_modules_pattern=("no layer",))
     side, words = (4, 8) if tiny else (64, 512)
     with DEVICE:
         places = torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side)).float()
@@ -118,9 +120,9 @@ def measure(dtype: torch.dtype, prepare: Callable[[Any], object], arguments: Any
         times.append(now())
     storages = {each._storage for each in model.parameters() if isinstance(each, wt.PackedTensor)}
     streamed_bytes = sum(each.nbytes for each in storages if each.is_streamed)
-    ring_bytes = max((each.route.feed.ring_bytes for each in storages if each.route), default=0)
+    ring_bytes = sum(feed.ring_bytes for feed in {each.route.feed for each in storages if each.route})
     row |= {
-        "milliseconds": round(1000 * statistics.median(b - a for a, b in zip(times, times[1:], strict=False)), 1),
+        "milliseconds": round(1000 * statistics.median(b - a for a, b in itertools.pairwise(times)), 1),
         "weight_bytes": wt.weight_bytes(model) - streamed_bytes + ring_bytes,
         "streamed_bytes": streamed_bytes,
         "ring_bytes": ring_bytes,

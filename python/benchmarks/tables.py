@@ -308,6 +308,11 @@ class Tables:
         )
         return [["", "Equal logits", "Distance", "From FP32", "Same next token", "Same greedy text"], *lines]
 
+    def stored_size(self, name: str = "stored-size") -> Table:
+        by_weights = grouped(self._rows(name), lambda row: row["weights"])
+        lines = ([f"`{weights}`", *(f"{row['share']:.1%}" for row in own)] for weights, own in by_weights.items())
+        return [["Weights", *dict.fromkeys(row["type"] for row in self._rows(name))], *lines]
+
     def exact(self, name: str = "exact") -> Table:
         rows = [row for row in self._rows(name) if "shape" in row]
         if not all(row["equal"] for row in rows):

@@ -100,6 +100,7 @@ void bind_reader(nb::module_& module) {
       .def_ro("name", &TensorEntry::name)
       .def_ro("file", &TensorEntry::file)
       .def_ro("path", &TensorEntry::path)
+      .def_ro("is_blob", &TensorEntry::is_blob)
       .def_prop_ro("dtype", [](const TensorEntry& entry) { return entry.type.dtype; })
       .def_prop_ro("shape", [](const TensorEntry& entry) { return entry.type.shape; });
 

@@ -64,9 +64,14 @@ void bind_streaming(nb::module_& module) {
   bind_stored_values(module);
   module.def("host_room_bytes", &host_room_bytes);
   module.def(
-      "ring_bytes",
-      [](const SizeTuples& matrices, bool is_streaming) { return ring_bytes(sizes_of(matrices), is_streaming); },
-      "matrices"_a, "is_streaming"_a);
+      "copying_ring_bytes", [](const SizeTuples& matrices) { return copying_ring_bytes(sizes_of(matrices)); },
+      "matrices"_a);
+  module.def(
+      "decoding_ring_bytes",
+      [](const SizeTuples& matrices, std::int64_t room_bytes) {
+        return decoding_ring_bytes(sizes_of(matrices), room_bytes);
+      },
+      "matrices"_a, "room_bytes"_a);
   module.def(
       "choose_streamed",
       [](const SizeTuples& matrices, std::int64_t other_bytes, std::int64_t budget_bytes) {

@@ -98,6 +98,11 @@ def test_the_readme_and_the_python_of_its_reference_run_in_order(real_model, cap
     assert names["layer"].layout == "palette" and welter.verify("copy.welter", against="copy")["files"]
 
 
+def test_the_page_on_streaming_runs(llama):
+    shutil.copytree(llama[1], "smollm2.welter")
+    assert run_python(["docs/reference/streaming.md"])["model"].lm_head.layout == "stored"
+
+
 def test_the_guide_to_serving_packs_the_bundle_that_it_serves(llama):
     run_commands("docs/guides/serve.md", llama[0])
     assert welter.verify("smollm2.welter", against=llama[0])["files"]

@@ -6,6 +6,7 @@ import random
 import threading
 import weakref
 
+import accelerate
 import pytest
 import torch
 from torch import nn
@@ -61,6 +62,20 @@ def test_any_budget_holds_and_any_order_gives_the_same_bits(device, seed):
     x, order = torch.randn(3, 256).to(device, dtype), draw.sample(range(len(model)), len(model))
     for index in [*order, *order, *order[::-1], *draw.choices(order, k=20)]:
         assert_same_bits(model[index](x), reference[index](x))
+
+
+@torch.no_grad()
+def test_some_weights_are_copied_while_others_are_decoded_ahead(device):
+    reference = stack([32] * 300, torch.float16).to(device)
+    for layer in reference:
+        layer.weight.view(torch.int16).bitwise_and_(-16)
+    model, x = (
+        wt.compress(copy.deepcopy(reference), memory="2.5MB", offload=True),
+        torch.randn(2, 256).half().to(device),
+    )
+    assert len({each.route.feed for each in storages(model)}) == 2 and device_bytes(model) <= 2_500_000
+    for ours, theirs in zip(model, reference, strict=True):
+        assert_same_bits(ours(x), theirs(x))
 
 
 def test_a_model_that_fits_is_not_streamed_and_one_that_cannot_is_refused():
@@ -173,7 +188,7 @@ def test_graphs_and_eager_calls_take_turns(dtype):
 
 def test_what_the_host_has_no_room_for_is_read_from_the_bundle(device, tmp_path):
     reference = small_model(num_hidden_layers=2)
-    _, bundle = save_and_pack(reference, tmp_path)
+    plain, bundle = save_and_pack(reference, tmp_path)
     config = wt.WelterConfig(exact=True, memory="600kB", offload="300kB")
     model = type(reference).from_pretrained(bundle, device_map=device, quantization_config=config)
     assert 0 < host_bytes(model) <= 300_000 and device_bytes(model) <= 600_000
@@ -184,8 +199,13 @@ def test_what_the_host_has_no_room_for_is_read_from_the_bundle(device, tmp_path)
     in_files[0].data.add_(1)
     assert in_files[0].nbytes > 0 and in_files[0]._storage.is_streamed
 
-    with pytest.raises(welter.Error, match="no file holds it as the model does"):
-        type(reference).from_pretrained(bundle, device_map=device, dtype=torch.float16, quantization_config=config)
+    for folder, dtype in [(bundle, torch.float16), (plain, torch.bfloat16)]:
+        with pytest.raises(welter.Error, match="no bundle holds it as the model does"):
+            reference.from_pretrained(folder, device_map=device, dtype=dtype, quantization_config=config)
+    with (bundle / "model.safetensors").open("r+b") as file:
+        file.write(bytes((bundle / "model.safetensors").stat().st_size))
+    with pytest.raises(welter.Error, match="damaged"):
+        logits_of(model)
 
 
 def test_the_layers_that_a_device_map_has_on_the_cpu_are_streamed(device, llama, monkeypatch):
@@ -201,12 +221,16 @@ def test_the_layers_that_a_device_map_has_on_the_cpu_are_streamed(device, llama,
     assert_same_bits(logits_of(model, random_tokens()), logits_of(reference))
 
 
+def small_unet():
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
+    return diffusers.UNet2DModel(8, block_out_channels=(32, 128), layers_per_block=1, **blocks).bfloat16().eval()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
 @torch.no_grad()
 def test_a_diffusion_model_is_streamed(device, dtype, tmp_path):
-    diffusers = pytest.importorskip("diffusers")
-    blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
-    reference = diffusers.UNet2DModel(8, block_out_channels=(32, 128), layers_per_block=1, **blocks).bfloat16().eval()
+    reference = small_unet()
     if dtype == torch.bfloat16:
         config = wt.WelterConfig(exact=True, memory="2MB", offload=True)
         bundle = save_and_pack(reference, tmp_path)[1]
@@ -221,6 +245,30 @@ def test_a_diffusion_model_is_streamed(device, dtype, tmp_path):
     for _ in range(2):
         assert_same_bits(model(x, 3).sample, reference.to(device)(x, 3).sample)
     assert streamed_names(model) == names
+
+
+def groups(**options):
+    return lambda model, device: model.enable_group_offload(device, use_stream=device.type == "cuda", **options)
+
+
+OFFLOADING = {
+    "model": accelerate.cpu_offload_with_hook,
+    "sequential": accelerate.cpu_offload,
+    "blocks": groups(offload_type="block_level", num_blocks_per_group=1),
+    "leaves": groups(offload_type="leaf_level", low_cpu_mem_usage=True),
+}
+
+
+@pytest.mark.parametrize("way", OFFLOADING)
+@torch.no_grad()
+def test_each_of_diffusers_ways_to_offload_keeps_all_weights_packed(device, way):
+    reference, x = small_unet(), torch.randn(1, 3, 8, 8).to(device, torch.bfloat16)
+    model = wt.compress(copy.deepcopy(reference), exact=True, all_weights=True)
+    names = packed_names(model)
+    OFFLOADING[way](model, torch.device(device))
+    for _ in range(2):
+        assert_same_bits(model(x, 3).sample, reference.to(device)(x, 3).sample)
+    assert packed_names(model) == names > {"mid_block.resnets.0.conv1.weight", "mid_block.attentions.0.to_q.weight"}
 
 
 @pytest.mark.parametrize("all_weights", [False, True])

@@ -57,6 +57,7 @@ def _text(parser: argparse.ArgumentParser, arguments: list[str], is_chat: bool =
     add("--seed", type=int, default=0, metavar="N", help="for sampling; default: 0")
     add("--layout", choices=("auto", *_core.LAYOUTS), default="auto")
     add("--memory", type=_amount_of_memory, metavar="SIZE", help="a budget for the weights, as in 11GiB")
+    add("--offload", action="store_true", help="stream what exceeds --memory, or else all weights, from host memory")
     add("--plan", metavar="FILE", help="a plan from `welter tune`; default: the cached one")
     add("--decode-ahead", action="store_true", help="let the plan decode layers before their turn")
     add("--exact", action="store_true", help="make every product equal the BF16 model's, bit for bit")
@@ -68,8 +69,10 @@ def _text(parser: argparse.ArgumentParser, arguments: list[str], is_chat: bool =
     options = parser.parse_args(arguments)
     if not is_chat and options.raw and options.system is not None:
         parser.error("--raw rules out --system, which the chat template applies")
-    if options.memory is not None and options.layout != "auto":
+    if options.memory is not None and options.layout != "auto" and not options.offload:
         parser.error("--memory chooses the layouts itself, so --layout must be auto")
+    if options.offload and options.layout == "dense":
+        parser.error("--offload rules out --layout dense")
     if options.exact and (options.plan is not None or options.decode_ahead):
         parser.error("--exact rules out --plan and --decode-ahead")
     if "@" in options.bundle:  # transformers downloads a plain name itself.

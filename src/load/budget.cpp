@@ -55,6 +55,27 @@ std::int64_t choose_evenly(std::span<const MatrixSizes> matrices, std::int64_t e
   return excess - chosen;
 }
 
+/// The GPU reads what it needs of an embedding or of experts straight from the host.
+bool is_copied(const MatrixSizes& matrix) { return matrix.is_multiplied && !matrix.is_routed; }
+
+/// Half of all bytes lie in slots of this size or less. The largest slot, which may be a head's, is no guide.
+template <class Slot>
+std::int64_t typical_slot_bytes(std::span<const MatrixSizes> matrices, const Slot& slot_of) {
+  std::vector<std::int64_t> slots(matrices.size());
+  std::ranges::transform(matrices, slots.begin(), slot_of);
+  std::ranges::sort(slots);
+  std::int64_t typical = 0;
+  std::int64_t left = std::reduce(slots.begin(), slots.end());
+  for (auto slot = slots.begin(); left > 0; left -= 2 * typical) typical = *slot++;
+  return round_up<std::int64_t>(typical, kSlotAlignment);
+}
+
+/// Slots of unequal sizes leave gaps, and a ring of under four typical ones then often makes the side stream wait.
+std::int64_t ring_bytes_for(std::int64_t typical_bytes) {
+  constexpr std::int64_t kUsualMostBytes = 384 * kMebibyte;
+  return std::min(4 * typical_bytes, std::max(kUsualMostBytes, 2 * typical_bytes));
+}
+
 }  // namespace
 
 std::int64_t parse_bytes(std::string_view text) {
@@ -108,27 +129,21 @@ std::vector<Layout> choose_layouts(std::span<const MatrixSizes> matrices, std::i
   return layouts;
 }
 
-std::int64_t ring_bytes(std::span<const MatrixSizes> matrices, bool is_streaming) {
-  constexpr std::int64_t kUsualMostBytes = 384 * kMebibyte;
-  std::vector<std::int64_t> slots;
+std::int64_t copying_ring_bytes(std::span<const MatrixSizes> matrices) {
+  const std::int64_t typical =
+      typical_slot_bytes(matrices, [](const MatrixSizes& matrix) { return is_copied(matrix) ? least_of(matrix) : 0; });
+  return ring_bytes_for(typical);
+}
+
+std::int64_t decoding_ring_bytes(std::span<const MatrixSizes> matrices, std::int64_t room_bytes) {
+  // A slot has the values and their scratch, which is at most about as large.
+  const auto slot_of = [](const MatrixSizes& matrix) { return matrix.is_streamed ? 0 : 2 * matrix.decoded_bytes; };
   std::int64_t saving = 0;
-  for (const MatrixSizes& matrix : matrices) {
-    if (matrix.decoded_bytes > 0) {
-      slots.push_back(2 * matrix.decoded_bytes);  // The values and, at most about as large, their scratch.
-      saving += matrix.decoded_bytes - least_of(matrix);
-    } else if (is_streaming && matrix.is_multiplied && !matrix.is_routed) {
-      slots.push_back(least_of(matrix));
-    }
-  }
-  // Half of all bytes lie in slots of the typical size or less. The largest, such as a head, is no guide.
-  std::ranges::sort(slots);
-  std::int64_t typical = 0;
-  std::int64_t left = std::reduce(slots.begin(), slots.end());
-  for (auto slot = slots.begin(); left > 0; left -= 2 * typical) typical = *slot++;
-  typical = round_up<std::int64_t>(typical, kSlotAlignment);
-  const std::int64_t wanted = std::min(3 * typical, std::max(kUsualMostBytes, 2 * typical));
-  if (is_streaming) return wanted;
-  return saving / 8 < typical ? 0 : std::min(saving / 8, wanted);
+  for (const MatrixSizes& matrix : matrices)
+    saving += slot_of(matrix) > 0 ? matrix.decoded_bytes - least_of(matrix) : 0;
+  const std::int64_t typical = typical_slot_bytes(matrices, slot_of);
+  const std::int64_t bytes = std::min({ring_bytes_for(typical), saving / 8, room_bytes});
+  return bytes < typical ? 0 : bytes;
 }
 
 std::int64_t host_room_bytes() {
@@ -144,18 +159,19 @@ std::int64_t host_room_bytes() {
 
 Offloading choose_streamed(std::span<const MatrixSizes> matrices, std::int64_t other_bytes, std::int64_t budget_bytes) {
   if (other_bytes > budget_bytes) refuse_budget(budget_bytes, other_bytes);
-  // The GPU reads what it needs of an embedding or of experts straight from the host.
-  const auto needs_ring = [](const MatrixSizes& matrix) { return matrix.is_multiplied && !matrix.is_routed; };
   Offloading result;
   std::int64_t excess = other_bytes - budget_bytes;
+  const std::int64_t room = budget_bytes - other_bytes;
+  const std::int64_t copying_bytes = std::min(copying_ring_bytes(matrices), room);
   const auto reserve_ring = [&] {
-    result.ring_bytes = std::min(ring_bytes(matrices, true), budget_bytes - other_bytes);
+    // Every byte of a ring is one more to stream, so decoding ahead gets only a small part of the budget.
+    result.ring_bytes = copying_bytes + decoding_ring_bytes(matrices, (room - copying_bytes) / 32);
     excess += result.ring_bytes;
   };
   for (const MatrixSizes& matrix : matrices) {
     result.is_streamed.push_back(matrix.is_streamed);
     if (!matrix.is_streamed) excess += least_of(matrix);
-    if (matrix.is_streamed && needs_ring(matrix) && result.ring_bytes == 0) reserve_ring();
+    if (matrix.is_streamed && is_copied(matrix) && result.ring_bytes == 0) reserve_ring();
   }
 
   const auto stream = [&](const auto& is_candidate) {
@@ -170,7 +186,7 @@ Offloading choose_streamed(std::span<const MatrixSizes> matrices, std::int64_t o
   // A matrix that takes over half of the ring leaves the bus idle while it is read, so those go last.
   for (const bool is_large : {false, true}) {
     stream([&](const MatrixSizes& matrix) {
-      return needs_ring(matrix) && (2 * least_of(matrix) > result.ring_bytes) == is_large;
+      return is_copied(matrix) && (2 * least_of(matrix) > copying_bytes) == is_large;
     });
   }
   return result;

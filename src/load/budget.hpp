@@ -43,9 +43,12 @@ std::int64_t slot_reserve_bytes(std::int64_t weights);
 std::vector<Layout> choose_layouts(std::span<const MatrixSizes> matrices, std::int64_t other_bytes,
                                    std::int64_t budget_bytes);
 
-/// The size of a `Streamer`'s ring for these matrices. If none of them is streamed, the ring only decodes stored values
-/// ahead, and takes at most an eighth of what packing those saves.
-std::int64_t ring_bytes(std::span<const MatrixSizes> matrices, bool is_streaming);
+/// The size of the ring into which a `Streamer` should copy the streamed ones of these matrices.
+std::int64_t copying_ring_bytes(std::span<const MatrixSizes> matrices);
+
+/// The size of the ring in which a second `Streamer` should decode the stored values that are not streamed. It is at
+/// most `room_bytes` and an eighth of what packing those values saves, and 0 if that is too little for a typical one.
+std::int64_t decoding_ring_bytes(std::span<const MatrixSizes> matrices, std::int64_t room_bytes);
 
 /// What the host could give to streamed weights now: its available memory, within any limit of this container, less
 /// 2 GiB for the rest of the process.
@@ -53,10 +56,10 @@ std::int64_t host_room_bytes();
 
 struct Offloading {
   std::vector<bool> is_streamed;
-  std::int64_t ring_bytes = 0;  ///< It is 0 if nothing needs it.
+  std::int64_t ring_bytes = 0;  ///< For both rings together. It is 0 if nothing is copied.
 };
 
-/// Chooses the matrices that stay in host memory, so that the others in their smaller layout, the ring and
+/// Chooses the matrices that stay in host memory, so that the others in their smaller layout, the rings and
 /// `other_bytes` fit the budget. Those that cost the bus least go first: embeddings, and then experts. The rest are
 /// spread evenly over the order of use, so that resident ones run while they travel. Throws if `other_bytes` cannot
 /// fit.

@@ -106,7 +106,7 @@ TEST(ChooseStreamed, FitsAnyBudgetAndStreamsLittleMoreThanItMust) {
     std::int64_t largest = 0;
     for (MatrixSizes& matrix : matrices) {
       const auto bytes = static_cast<std::int64_t>(1000 + random() % 100'000);
-      matrix = {bytes + 100, bytes, random() % 10 != 0, random() % 10 == 0};
+      matrix = {bytes + 100, bytes, random() % 10 != 0, random() % 10 == 0, seed % 2 == 0 ? 0 : 3 * bytes};
       total += bytes;
       largest = std::max(largest, bytes);
     }
@@ -124,8 +124,8 @@ TEST(ChooseStreamed, TakesEmbeddingsFirstAndSpreadsTheRestButKeepsAHead) {
   std::vector<MatrixSizes> matrices(42, {1024, 1024});
   matrices.front() = {8192, 8192, false};
   matrices.back() = {8192, 8192};
-  const auto [is_streamed, ring] = choose_streamed(matrices, 0, 8192 + 33 * 1024);
-  EXPECT_EQ(ring, 3 * 1024);
+  const auto [is_streamed, ring] = choose_streamed(matrices, 0, 8192 + 34 * 1024);
+  EXPECT_EQ(ring, 4 * 1024);
   for (int at = 0; at < 42; ++at) EXPECT_EQ(is_streamed[at], at == 0 || (at % 4 == 1 && at != 41)) << at;
 }
 

@@ -152,11 +152,13 @@ def _load_model(arguments: argparse.Namespace, tokenizer: Any) -> Any:
         plan=arguments.plan,
         decode_ahead=arguments.decode_ahead,
         base=arguments.base,
+        offload=arguments.offload,
     )
     loading = {"device_map": _choose_device(arguments.device), "quantization_config": options}
     if other := other_quantization(getattr(AutoConfig.from_pretrained(arguments.bundle), "quantization_config", None)):
-        if arguments.layout != "auto" or arguments.memory or arguments.plan or arguments.decode_ahead or arguments.base:
-            flags = "--base, --layout, --memory, --plan and --decode-ahead"
+        asked = arguments.memory, arguments.offload, arguments.plan, arguments.decode_ahead, arguments.base
+        if arguments.layout != "auto" or any(asked):
+            flags = "--base, --layout, --memory, --offload, --plan and --decode-ahead"
             raise Error(f"{flags} are for BF16 models, and this one is quantised with {other.get('quant_method')!r}")
         del loading["quantization_config"]
     model = AutoModelForCausalLM.from_pretrained(arguments.bundle, **loading)

@@ -218,15 +218,25 @@ def _teach_layerwise_casting(module: Any) -> None:
     """diffusers casts an FP8 layer up for each call and then down again, which would leave it unpacked."""
 
     def cast_up(original: Any, hook: Any, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        weights = {name: each for name, each in layer._parameters.items() if isinstance(each, PackedTensor)}
-        hook.packed = {name: each for name, each in weights.items() if each.dtype == hook.storage_dtype}
-        for name, weight in hook.packed.items():
-            layer._parameters[name] = nn.Parameter(weight.to(hook.compute_dtype), weight.trainable)
+        hook.packed = [
+            (part._parameters, name, weight)
+            for part in layer.modules()
+            for name, weight in part._parameters.items()
+            if isinstance(weight, PackedTensor) and weight.dtype == hook.storage_dtype
+        ]
+        for parameters, name, weight in hook.packed:
+            parameters[name] = nn.Parameter(weight.cast(hook.compute_dtype), weight.trainable)
         return original(hook, layer, *args, **kwargs)
 
     def put_back(original: Any, hook: Any, layer: nn.Module, output: Any) -> Any:
-        layer._parameters.update(vars(hook).pop("packed", {}))
-        return original(hook, layer, output)
+        packed = vars(hook).pop("packed", ())
+        for parameters, name, _ in packed:
+            parameters[name] = None  # So that diffusers has nothing to cast down.
+        try:
+            return original(hook, layer, output)
+        finally:
+            for parameters, name, weight in packed:
+                parameters[name] = weight
 
     _wrap(module.LayerwiseCastingHook, "pre_forward", cast_up)
     _wrap(module.LayerwiseCastingHook, "post_forward", put_back)

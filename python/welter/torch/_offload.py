@@ -1,6 +1,7 @@
-"""Where one model's streamed weights go: into host memory while there is room, and then nowhere but their files."""
+"""Where one model's streamed weights go: into host memory while there is room, and then nowhere but their bundle."""
 
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ class Offloader:
     find_stored: Callable[[str], StoredTensor | None] | None = None
 
     def __init__(self, limit_bytes: int | None) -> None:
-        """Without `limit_bytes`, the limit is what the host has free, and holds only for weights that are in a file."""
+        """Without `limit_bytes`, the limit is what the host has free, and holds only for weights that a bundle has."""
         self._limit_bytes, self._used_bytes = limit_bytes, 0
         self._room_bytes = _core.host_room_bytes() if limit_bytes is None else limit_bytes
         self._no_ring = Feed()  # The ring's size is known only at the end.
@@ -27,11 +28,12 @@ class Offloader:
         """Returns what is to stand for `packed`, which has these values."""
         is_full = self._used_bytes + packed.nbytes > self._room_bytes
         source = self.find_stored(names[0]) if is_full and self.find_stored and len(names) == 1 else None
-        if source is not None and _holds(source, values):
+        # Only a bundle's checksums would show that the file has been written to since.
+        if source is not None and source.entry.is_blob and _holds(source, values):
             return in_file(source, Route(self._no_ring, packed.device, True))
         if is_full and self._limit_bytes is not None:
             raise _core.Error(
-                f"{names[0]} does not fit in the {self._limit_bytes} bytes of offload=, and no file holds it as the "
+                f"{names[0]} does not fit in the {self._limit_bytes} bytes of offload=, and no bundle holds it as the "
                 "model does: give offload= or memory= more"
             )
         self.stream(packed._storage)
@@ -42,18 +44,24 @@ class Offloader:
         storage.follow(Route(self._no_ring, storage.device, True))
 
 
-def plan_feed(storages: Mapping[Storage, Claim], room_bytes: int | None) -> Feed:
-    """The feed for a model's packed weights, with as large a ring as they need and the room allows."""
-    sizes = [claim.with_size(each.nbytes, each.is_streamed) for each, claim in storages.items()]
-    wanted_bytes = _core.ring_bytes(sizes, any(each.is_streamed for each in storages))
-    return Feed(wanted_bytes if room_bytes is None else min(wanted_bytes, room_bytes))
+class Feeds:
+    """A model's two feeds. Each has a stream of its own, so that decoding never waits for a copy."""
 
+    def __init__(self, storages: Mapping[Storage, Claim], room_bytes: int | None) -> None:
+        """`storages` are in the order of their use, and `room_bytes` is what a budget leaves."""
+        self._storages, room_bytes = storages, sys.maxsize if room_bytes is None else room_bytes
+        sizes = [claim.with_size(each.nbytes, each.is_streamed) for each, claim in storages.items()]
+        is_streaming = any(each.is_streamed for each in storages)
+        self._copying = Feed(min(_core.copying_ring_bytes(sizes), room_bytes) if is_streaming else 0)
+        self._decoding = Feed(_core.decoding_ring_bytes(sizes, room_bytes - self._copying.ring_bytes))
+        self.ring_bytes = self._copying.ring_bytes + self._decoding.ring_bytes
 
-def connect(storages: Iterable[Storage], feed: Feed) -> None:
-    """Gives the feed to those that are streamed or in the stored form. Its first pass expects them in this order."""
-    for storage in storages if feed.ring_bytes else ():
-        if storage.is_streamed or not storage.packing.is_matrix:
-            storage.follow(Route(feed, storage.device, storage.is_streamed))
+    def connect(self) -> None:
+        """Call this once the resident weights lie where they will stay."""
+        for storage in self._storages:
+            feed = self._copying if storage.is_streamed else self._decoding
+            if feed.ring_bytes and (storage.is_streamed or not storage.packing.is_matrix):
+                storage.follow(Route(feed, storage.device, storage.is_streamed))
 
 
 def _holds(source: StoredTensor, values: Tensor) -> bool:

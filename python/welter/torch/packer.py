@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from welter import _core
 from welter.torch import native, slabs, stored
 from welter.torch._budget import Budget, Claim, Sizes
-from welter.torch._offload import Offloader, connect, plan_feed
+from welter.torch._offload import Feeds, Offloader
 from welter.torch.plans import follow_plan
 from welter.torch.storage import Packing, Storage
 from welter.torch.tensor import PackedTensor, pack
@@ -191,8 +191,8 @@ class Packer:
         left_bytes = None if self._budget is None else self._budget.enforce(model, self._names_of, stream)
         storage_of = {names: storage for storage, names in self._names_of.items()}
         claims = {storage_of[names]: claim for names, claim in self._claims().items() if names in storage_of}
-        feed = plan_feed(claims, left_bytes)
-        left_bytes = None if left_bytes is None else left_bytes - feed.ring_bytes
+        feeds = Feeds(claims, left_bytes)
+        left_bytes = None if left_bytes is None else left_bytes - feeds.ring_bytes
         loose = {storage: is_table for storage, is_table in self._loose.items() if not storage.is_streamed}
         if self._served_as is None:
             slabs.compact(loose)
@@ -201,7 +201,7 @@ class Packer:
             room = slabs.ROOM if left_bytes is None else min(slabs.ROOM, left_bytes / max(loose_bytes, 1))
             slabs.fill(loose, room)
         self._loose.clear()
-        connect(claims, feed)
+        feeds.connect()
         follow_plan(model, self.options.plan, self.options.decode_ahead, left_bytes)
 
     def _regroup(self) -> None:

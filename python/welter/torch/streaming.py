@@ -21,7 +21,7 @@ class _Ring:
 
 
 class Feed:
-    """One model's rings. A device has one for as long as it has any of the weights that go through it."""
+    """A ring for some of a model's weights. Each device has its own, for as long as it has any of those weights."""
 
     def __init__(self, ring_bytes: int = 0) -> None:
         self.ring_bytes = ring_bytes

@@ -75,6 +75,13 @@ class PackedTensor(Tensor):
         is_all = values.storage_offset() == 0 and values.nbytes == self._storage.original_bytes
         return values.contiguous() if is_all else values.clone(memory_format=torch.contiguous_format)
 
+    def cast(self, dtype: torch.dtype) -> Tensor:
+        """The values as an ordinary tensor of this type, outside autograd. It takes less of Python's time than `to`."""
+        if torch.compiler.is_compiling() or not self._can_lend():
+            return self.detach().unpack().to(dtype)  # type: ignore[attr-defined]
+        with self._lend() as values:
+            return values.to(dtype, copy=True)
+
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The packed size. A view counts its fraction of the whole."""
@@ -289,7 +296,7 @@ def pack(weight: Tensor, layout: str, trainable: bool = True, **packing: Any) ->
     The layout "stored" takes any floats and keeps their strides, by which PyTorch chooses a convolution's algorithm.
     """
     if layout == stored.LAYOUT:
-        values = weight.detach()._values() if isinstance(weight, PackedTensor) else weight.detach()  # type: ignore[attr-defined]
+        values = weight.detach()._values() if isinstance(weight, PackedTensor) else weight.detach()
         values = values if _is_dense(values) else values.contiguous()
         row = Packing((values.numel(),), mode="exact", dtype=values.dtype, is_matrix=False)
         storage = Storage.encode(values.as_strided(row.shape, (1,)), layout, row)
