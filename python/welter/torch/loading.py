@@ -75,7 +75,8 @@ class Loader:
                 return None
             return stored.read(_first_gpu_or_cpu(device_map)).to(placeholder.dtype)
 
-        self.packer.read_from(find)
+        if config.offload:
+            self.packer.read_from(find)
         self.packer.measure(read)
 
     def follow(self, device_map: Any) -> None:
