@@ -113,6 +113,25 @@ void kv_release_pages(const KvCache& cache, std::span<const std::int32_t> pages,
 /// means, for instance to lend them to other kinds of layer, calls this now and then. It writes to no page.
 void kv_sweep_pool(const KvCache& cache, const Queue& queue);
 
+/// An engine may take pages out of the cache by copying their bytes, and put them back at any place. The sheets that
+/// overflow then need their entries too, and these three functions move those. This one sets each of the
+/// pages x `kv_page_sheets` bytes of `found` to 1 if that sheet has an entry, and otherwise to 0.
+void kv_find_overflows(const KvCache& cache, std::span<const std::int32_t> pages, std::uint8_t* found,
+                       const Queue& queue);
+
+/// The size of a saved entry.
+std::size_t kv_overflow_bytes(int head_size);
+
+/// `places` has a number for each sheet, like `found`: the index of its entry in `saved`, or -1 to skip it. `saved` may
+/// lie in pinned host memory.
+void kv_save_overflows(const KvCache& cache, std::span<const std::int32_t> pages, const std::int32_t* places,
+                       std::byte* saved, const Queue& queue);
+
+/// For pages whose bytes were just put back, before they are read or written. A sheet that finds the pool full is
+/// lost. No page is named twice. The entries of what the pages held before are left for `kv_sweep_pool`.
+void kv_restore_overflows(const KvCache& cache, std::span<const std::int32_t> pages, const std::int32_t* places,
+                          const std::byte* saved, const Queue& queue);
+
 /// Causal attention for the last few tokens of each sequence, whose keys and values have been appended.
 struct KvAttention {
   const Bf16* queries = nullptr;  ///< Query tokens of all sequences x query_heads x head_size.

@@ -11,9 +11,13 @@ using namespace nb::literals;
 void bind_kv_cache(nb::module_& module) {
   module.attr("KV_PAGE_TOKENS") = kKvPageTokens;
   module.attr("KV_LATENT_SIZE") = kKvLatentSize;
+  nb::list head_sizes;
+  for (const auto& [keys, values] : kKvHeadSizes) head_sizes.append(nb::make_tuple(keys, values));
+  module.attr("KV_HEAD_SIZES") = head_sizes;
   module.def("kv_page_bytes", &kv_page_bytes, "heads"_a, "head_size"_a, "value_size"_a = 0);
   module.def("kv_page_sheets", &kv_page_sheets, "heads"_a, "head_size"_a);
   module.def("kv_pool_bytes", &kv_pool_bytes, "head_size"_a, "entries"_a);
+  module.def("kv_overflow_bytes", &kv_overflow_bytes, "head_size"_a);
 
   nb::class_<KvTokens>(module, "KvTokens")
       .def(
@@ -90,6 +94,28 @@ void bind_kv_cache(nb::module_& module) {
             kv_copy_pages(cache, span_at<std::int32_t>(from, count), span_at<std::int32_t>(to, count), queue);
           },
           "sources"_a, "targets"_a, "count"_a, "queue"_a, WithoutGil())
+      .def(
+          "find_overflows",
+          [](const KvCache& cache, Address pages, std::size_t count, Address found, const Queue& queue) {
+            kv_find_overflows(cache, span_at<std::int32_t>(pages, count), pointer_at<std::uint8_t>(found), queue);
+          },
+          "pages"_a, "count"_a, "found"_a, "queue"_a, WithoutGil())
+      .def(
+          "save_overflows",
+          [](const KvCache& cache, Address pages, std::size_t count, Address places, Address saved,
+             const Queue& queue) {
+            kv_save_overflows(cache, span_at<std::int32_t>(pages, count), pointer_at<std::int32_t>(places),
+                              pointer_at<std::byte>(saved), queue);
+          },
+          "pages"_a, "count"_a, "places"_a, "saved"_a, "queue"_a, WithoutGil())
+      .def(
+          "restore_overflows",
+          [](const KvCache& cache, Address pages, std::size_t count, Address places, Address saved,
+             const Queue& queue) {
+            kv_restore_overflows(cache, span_at<std::int32_t>(pages, count), pointer_at<std::int32_t>(places),
+                                 pointer_at<std::byte>(saved), queue);
+          },
+          "pages"_a, "count"_a, "places"_a, "saved"_a, "queue"_a, WithoutGil())
       .def("sweep_pool", &kv_sweep_pool, "queue"_a, WithoutGil())
       .def(
           "workspace_bytes",

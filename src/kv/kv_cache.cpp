@@ -14,6 +14,7 @@
 #include "base/threads.hpp"
 #include "kv/cpu/attention.hpp"
 #include "kv/cuda/kernels.hpp"
+#include "kv/overflows.hpp"
 #include "welter/error.hpp"
 
 namespace welter {
@@ -165,6 +166,18 @@ void copy_or_release(const KvCache& cache, std::span<const std::int32_t> from, s
   run(operation, queue);
 }
 
+void move_overflows(const kv::OverflowOperation& operation, const Queue& queue) {
+  if (operation.items == 0) return;
+  require_array("the list of pages", operation.pages, 4);
+  if (!queue.device.is_cuda()) {
+    PageChecker checker(operation.cache);
+    for (const std::int32_t page : std::span(operation.pages, operation.items)) {
+      operation.restored != nullptr ? checker.write(page) : checker.read(page);
+    }
+  }
+  run(operation, queue);
+}
+
 kv::AppendOperation checked(const KvCache& cache, const KvTokens& tokens, const Queue& queue) {
   const PagedCache pages = checked(cache);
   const kv::AppendOperation append{
@@ -281,6 +294,30 @@ void kv_sweep_pool(const KvCache& cache, const Queue& queue) {
   require_supported(queue.device);
   if (!queue.device.is_cuda()) return kv::sweep_pool(pages, 0, 1);
   if constexpr (cuda::kBuilt) cuda::sweep_pool(pages, queue);
+}
+
+void kv_find_overflows(const KvCache& cache, std::span<const std::int32_t> pages, std::uint8_t* found,
+                       const Queue& queue) {
+  if (!pages.empty()) require_array("found", found, 1);
+  move_overflows({.cache = checked(cache), .items = std::ssize(pages), .pages = pages.data(), .found = found}, queue);
+}
+
+std::size_t kv_overflow_bytes(int head_size) {
+  return OverflowPool::entry_bytes_for(checked_shape(head_size)) - OverflowPool::kHeaderBytes;
+}
+
+void kv_save_overflows(const KvCache& cache, std::span<const std::int32_t> pages, const std::int32_t* places,
+                       std::byte* saved, const Queue& queue) {
+  require_array("places", places, 4);
+  require_array("saved", saved);
+  move_overflows({checked(cache), std::ssize(pages), pages.data(), nullptr, places, saved, nullptr}, queue);
+}
+
+void kv_restore_overflows(const KvCache& cache, std::span<const std::int32_t> pages, const std::int32_t* places,
+                          const std::byte* saved, const Queue& queue) {
+  require_array("places", places, 4);
+  require_array("saved", saved);
+  move_overflows({checked(cache), std::ssize(pages), pages.data(), nullptr, places, nullptr, saved}, queue);
 }
 
 std::size_t kv_attention_workspace_bytes(const KvCache& cache, const KvAttention& attention, Device device) {

@@ -308,6 +308,37 @@ TEST_P(Cache, SurvivesAnyOrderOfAppendsRewritesCopiesAndReleases) {
   }
 }
 
+TEST_P(Cache, PagesThatLeaveAsBytesComeBackWithTheirOverflows) {
+  for (const KvHeadSize size : kKvHeadSizes) {
+    const int sheets = 3 * kv_page_sheets(kHeads, size.keys);
+    Mirror source(size, 4, sheets, queue, true);  // Its last page is never written.
+    source.append(slots_from(0, 16), Kind::noise);
+    source.append(slots_from(16, 16), Kind::patched);
+    source.append(slots_from(32, 7), Kind::outliers);
+    const OnQueue pages(source.all_pages(), queue);
+    const OnQueue found(std::vector<std::uint8_t>(sheets / 3 * 4, 9), queue);
+    kv_find_overflows(source.cache, pages.span(), found.data(), queue);
+    Pages numbers;
+    int count = 0;
+    for (const std::uint8_t has_entry : found.download()) numbers.push_back(has_entry == 1 ? count++ : -1);
+    ASSERT_EQ(count, source.status().used);
+    const OnQueue places(numbers, queue);
+    const OnQueue saved(std::vector<std::byte>(count * kv_overflow_bytes(size.keys)), queue);
+    kv_save_overflows(source.cache, pages.span(), places.data(), saved.data(), queue);
+
+    for (const int entries : {2 * sheets, count - 1}) {
+      Mirror target(size, 4, entries, queue);
+      if (entries > count) target.append(slots_from(0, 48), Kind::noise);
+      copy_bytes(source.cache.pages, target.cache.pages.data(), queue);
+      std::tie(target.keys, target.values, target.filled) = std::tie(source.keys, source.values, source.filled);
+      kv_restore_overflows(target.cache, pages.span(), places.data(), saved.data(), queue);
+      kv_sweep_pool(target.cache, queue);
+      EXPECT_EQ(target.status().used, std::min(count, entries));
+      EXPECT_EQ(target.read_back().empty(), entries > count);  // A full pool loses tokens.
+    }
+  }
+}
+
 TEST_P(Cache, ManyWritersFillThePoolToItsLastEntry) {
   Mirror mirror(64, 100, 2 * kHeads * 100, queue);
   for (int round = 0; round < 2; ++round) {

@@ -2,6 +2,7 @@
 #include "base/cuda/launch.hpp"
 #include "base/cuda/ptx/barrier.cuh"
 #include "kv/cuda/kernels.hpp"
+#include "kv/overflows.hpp"
 
 namespace welter::cuda {
 namespace {
@@ -43,5 +44,6 @@ void run_on_sheets(const Operation& operation, const Queue& queue) {
 template void run_on_sheets(const kv::AppendOperation&, const Queue&);
 template void run_on_sheets(const kv::ReadOperation&, const Queue&);
 template void run_on_sheets(const kv::CopyOperation&, const Queue&);
+template void run_on_sheets(const kv::OverflowOperation&, const Queue&);
 
 }  // namespace welter::cuda
