@@ -241,6 +241,33 @@ def test_other_kinds_of_layer_stay_as_transformers_has_them(device, kind, option
     assert ours.nbytes and [getattr(layer, "sequences", None) is not None for layer in ours.layers[:2]] == packed
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_mla_is_packed_and_gives_the_same_logits(device, fused):
+    settings = ARCHITECTURES["llama"] | {"num_key_value_heads": 4, "q_lora_rank": 16, "head_dim": 64}
+    config = transformers.AutoConfig.for_model("deepseek_v3", **settings)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().to(device)
+    ours, theirs = wt.PackedCache(config=config, fused=fused), DynamicCache(config=config)
+    tokens = random_tokens(length=20, device=device)
+    actual, expected = (continued(model, cache, tokens) for cache in (ours, theirs))
+    torch.testing.assert_close(actual, expected, atol=0.02 if fused else 0, rtol=0)
+    assert ours.nbytes and all(layer.sequences is not None for layer in ours.layers)
+
+
+@pytest.mark.parametrize("widths", [(192, 128), (512, 64)])
+@torch.no_grad()
+def test_keys_and_values_of_different_widths_come_back_and_are_attended_to(device, widths):
+    cache = wt.PackedCache(config=transformers.LlamaConfig(num_hidden_layers=1), fused=True)
+    states = [torch.randn(2, 1, 40, width, device=device).bfloat16() for width in widths]
+    for tokens in (slice(0, 20), slice(20, 39), slice(39, 40)):
+        both = cache.update(*(each[:, :, tokens] for each in states), 0)
+    query = torch.randn(2, 1, 1, widths[0], device=device).bfloat16()
+    actual, expected = (torch.nn.functional.scaled_dot_product_attention(query, *each) for each in (both, states))
+    torch.testing.assert_close(actual, expected, atol=0.01, rtol=0)
+    assert cache.layers[0].sequences is not None
+    for returned, given_states in zip(both, states, strict=True):
+        assert returned.shape == given_states.shape and torch.equal(returned, given_states)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
 def test_drafts_that_are_taken_back_leave_no_trace(device, architecture):
     model, tokens = small_model(architecture).to(device), random_tokens(batch=1, device=device).repeat(1, 5)
@@ -252,6 +279,7 @@ def test_drafts_that_are_taken_back_leave_no_trace(device, architecture):
     ("states", "reason"),
     [
         (torch.ones(1, 1, 2, 3).bfloat16(), "no head size of 3"),
+        (torch.ones(1, 1, 2, 576).bfloat16(), "no keys of 576"),
         (torch.ones(1, 1, 2, 64), "torch.float32"),
         (torch.ones(1, 1, 2, 64, dtype=torch.bfloat16, requires_grad=True), "require gradients"),
     ],

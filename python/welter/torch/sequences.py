@@ -14,6 +14,12 @@ from welter import _core
 from welter.torch.pages import PAGE_TOKENS, PackedPages
 
 _GROWTH_PAGES = 4  # The least that a sequence grows by, since growing copies all the pages.
+# transformers caches MLA's latent as keys, and its rotated channels as values. Side by side they make one latent head.
+_LATENT_PARTS = (512, 64)
+
+
+def _page_sizes(widths: tuple[int, int]) -> tuple[int, int]:
+    return (_core.KV_LATENT_SIZE, widths[0]) if widths == _LATENT_PARTS else widths
 
 
 def why_not_packable(keys: Tensor, values: Tensor) -> str | None:
@@ -22,10 +28,12 @@ def why_not_packable(keys: Tensor, values: Tensor) -> str | None:
         return "they require gradients, outside torch.no_grad()"
     if (keys.dtype, values.dtype) != (torch.bfloat16,) * 2 or keys.device.type not in ("cpu", "cuda"):
         return f"they are {keys.dtype} and {values.dtype} on {keys.device}"
-    if keys.dim() != 4 or (keys.shape, keys.device) != (values.shape, values.device):
+    if keys.dim() != 4 or (keys.shape[:-1], keys.device) != (values.shape[:-1], values.device):
         return "they differ in shape or device"
+    if keys.shape[3] == _core.KV_LATENT_SIZE or values.shape[3] == 0:
+        return f"pages hold no keys of {keys.shape[3]} with values of {values.shape[3]}"
     try:
-        _core.kv_page_bytes(keys.shape[1], keys.shape[3], values.shape[3])
+        _core.kv_page_bytes(keys.shape[1], *_page_sizes((keys.shape[3], values.shape[3])))
     except _core.Error as error:
         return str(error)
     return None
@@ -38,8 +46,8 @@ class PackedSequences:
     """
 
     def __init__(self, keys: Tensor, values: Tensor) -> None:
-        self._batch, heads, _, head_size = keys.shape
-        self.pages = PackedPages(heads, head_size, head_size, keys.device)
+        self._batch, self.widths = len(keys), (keys.shape[3], values.shape[3])
+        self.pages = PackedPages(keys.shape[1], *_page_sizes(self.widths), keys.device)
         self._first = self._end = 0  # The places in the block table between which the tokens lie.
         self._refusals = 0
         self._set_rows([])
@@ -47,11 +55,15 @@ class PackedSequences:
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        return self._batch, self.pages.heads, self._end - self._first, self.pages.head_size
+        """Of the keys."""
+        return self._batch, self.pages.heads, self._end - self._first, self.widths[0]
 
     def can_append(self, keys: Tensor, values: Tensor) -> bool:
-        ours = (self._batch, self.pages.heads, self.pages.head_size, self.pages.device)
-        return not why_not_packable(keys, values) and (*keys.shape[:2], keys.shape[3], keys.device) == ours
+        ours = (self._batch, self.pages.heads, *self.widths, self.pages.device)
+        return (
+            not why_not_packable(keys, values)
+            and (*keys.shape[:2], keys.shape[3], values.shape[3], keys.device) == ours
+        )
 
     def append(self, keys: Tensor, values: Tensor) -> None:
         """Waits for the device, to see whether the overflow pool must grow."""
@@ -65,6 +77,8 @@ class PackedSequences:
             self._set_rows([*self._rows, *range(len(self._rows), len(self._rows) + added)])
         places = torch.arange(self._end, end, device=self.pages.device)
         slots = self._table[:, places // PAGE_TOKENS].long() * PAGE_TOKENS + places % PAGE_TOKENS
+        if self.widths == _LATENT_PARTS:
+            keys, values = torch.cat([keys, values], 3), keys
         while slots.numel() > 0:
             self.pages.append(keys.transpose(1, 2), values.transpose(1, 2), slots)
             pool = self.pages.pool_status()
@@ -81,6 +95,8 @@ class PackedSequences:
     def read(self) -> list[Tensor]:
         """The keys and the values, each contiguous and in memory of its own."""
         both = self.pages.read(self._table[:, : -(-self._end // PAGE_TOKENS)])
+        if self.widths == _LATENT_PARTS:
+            both = both[1], both[0][..., self.widths[0] :]
         by_head = (states[:, self._first : self._end].transpose(1, 2) for states in both)
         return [states.clone(memory_format=torch.contiguous_format) for states in by_head]
 
@@ -112,7 +128,8 @@ class Undecoded(Tensor):
     which: int
 
     def __new__(cls, snapshot: Snapshot, which: int) -> "Undecoded":
-        shape, device = snapshot.sequences.shape, snapshot.sequences.pages.device
+        sequences = snapshot.sequences
+        shape, device = (*sequences.shape[:3], sequences.widths[which]), sequences.pages.device
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bfloat16, device=device)
         self.snapshot, self.which = snapshot, which
         return self
@@ -141,6 +158,7 @@ def _can_read_pages(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor
         isinstance(key, Undecoded)
         and isinstance(value, Undecoded)
         and (key.snapshot, key.which, value.which) == (value.snapshot, 0, 1)
+        and key.snapshot.sequences.widths != _LATENT_PARTS
         and "decoded" not in vars(key.snapshot)  # Decoded values may have been written to.
         and (query.dim() == 4 and query.shape[2] == 1 and not query.requires_grad)
         and (attn_mask is None and options.get("scale") != 0)
