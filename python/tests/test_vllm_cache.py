@@ -9,7 +9,17 @@ import pytest
 import torch
 
 import welter
-from support import VOCABULARY, assert_near, logits_of, save_and_pack
+from support import assert_near, logits_of, save_and_pack
+from vllm_cache_support import (
+    CHUNKED,
+    PACKED,
+    latent_model,
+    packed_layers_of,
+    pool_of,
+    prompts_of,
+    with_noisy_cache,
+    with_overflows,
+)
 from vllm_support import (
     SAMPLING,
     assert_right,
@@ -26,33 +36,6 @@ from vllm_support import (
 
 vllm = pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
 pytestmark = pytest.mark.usefixtures("private_vllm")
-
-PACKED = {"kv_cache": "palette"}
-CHUNKED = {"max_model_len": 256, "max_num_seqs": 6, "max_num_batched_tokens": 48, "block_size": 16}
-RARE = range(VOCABULARY - 8, VOCABULARY)  # Tokens that `with_overflows` singles out.
-
-
-def with_overflows(model):
-    """In the first layer, half the channels of a rare token's values are tiny. No sheet has the patches for that."""
-    table, values = model.model.embed_tokens.weight.data, model.model.layers[0].self_attn.v_proj.weight.data
-    table[RARE, 0] = 0
-    values[::2, 1:] *= 2**-40
-    table[: RARE[0], 0] = 0.1
-    model.lm_head.weight.data[RARE] = 0  # So none is generated.
-    return model
-
-
-def prompts_of(*lengths, shared=0, rare=False):
-    prefix = torch.randint(2, RARE[0], (shared,)).tolist()
-    prompts = [prefix + torch.randint(2, RARE[0], (length,)).tolist() for length in lengths]
-    for prompt in prompts if rare else ():
-        prompt[5::16] = [RARE[1]] * len(prompt[5::16])
-    return prompts
-
-
-def pool_of(llm):
-    (pool,) = llm.collective_rpc(lambda worker: worker.welter_store)[0].pools.values()
-    return pool
 
 
 @pytest.fixture
@@ -117,7 +100,78 @@ def test_windows_soft_caps_and_head_sizes(architecture, tmp_path, small_scratch)
         assert_right(generate(llm, prompts_of(5, 200, 31) + prompts_of(9, 30, shared=70)), model)
 
 
-def test_sinks(tmp_path, small_scratch, monkeypatch):
+@pytest.fixture(params=["dense", "paged"])
+def prompts_path(request, monkeypatch):
+    """Prompts read the pages on a GPU whose FlashAttention does not take their heads."""
+    if request.param == "paged":
+        monkeypatch.setattr("welter.integrations.vllm.cache.backend.dense_attention", lambda *_: None)
+
+
+def test_gemma_4_has_heads_of_256_and_of_512(prompts_path, tmp_path, small_scratch):
+    """Its last two layers read the keys and values of the first two."""
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    heads = {"head_dim": 256, "global_head_dim": 512, "num_key_value_heads": 1, "num_kv_shared_layers": 2}
+    model = model_of("gemma4_text", **layers, **heads, sliding_window=24, hidden_size_per_layer_input=0)
+    for layer in model.model.layers:  # It does not scale its scores, so rounding would decide between tokens.
+        layer.self_attn.q_norm.weight.data /= 16
+    with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED) as llm:
+        assert packed_layers_of(llm) == [0, 1, 2, 3]
+        assert_right(generate(llm, prompts_of(5, 200, 31) + prompts_of(9, 30, shared=70)), model)
+
+
+def test_keys_of_192_with_values_of_128(prompts_path, tmp_path, small_scratch, monkeypatch):
+    """As in MiMo V2, whose layers name a backend. Here Llama's values and its outputs are cut to 128 channels."""
+    from vllm.model_executor.models import llama
+    from vllm.v1.attention.backends.triton_attn_diffkv import TritonAttentionDiffKVBackend
+
+    class Narrow(llama.Attention):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs, head_size_v=128, attn_backend=TritonAttentionDiffKVBackend)
+
+        def forward(self, query, key, value):
+            out = super().forward(query, key, value.unflatten(1, (-1, 192))[..., :128].flatten(1))
+            return torch.nn.functional.pad(out.unflatten(1, (-1, 128)), (0, 64)).flatten(1)
+
+    monkeypatch.setattr(llama, "Attention", Narrow)
+    model = with_overflows(model_of(head_dim=192))
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.weight.data.unflatten(0, (-1, 192))[:, 128:] = 0
+    with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED) as llm:
+        (pages,) = llm.apply_model(lambda model: model.model.layers[0].self_attn.attn.kv_cache)
+        assert 8 * pages[0].nbytes / (16 * 2 * (192 + 128)) < 12.3
+        assert_right(generate(llm, prompts_of(5, 200, 31) + prompts_of(9, 30, shared=70, rare=True)), model)
+
+
+@pytest.mark.parametrize("weights", [None, "palette"])
+def test_mla_attends_from_the_packed_latents(weights, runner, tmp_path, monkeypatch):
+    """vLLM's workspace is cut down, so that a long context takes several chunks, and short ones share one."""
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
+
+    monkeypatch.setattr(
+        MLACommonMetadataBuilder, "determine_chunked_prefill_workspace_size", staticmethod(lambda _: 144)
+    )
+    model = latent_model(monkeypatch)
+    folder = save_and_pack(model, tmp_path)[bool(weights)]
+    with engine(folder, welter=PACKED, **CHUNKED | graphed() | {"num_gpu_blocks_override": 30}) as llm:
+        (pages,) = llm.apply_model(lambda model: model.model.layers[0].self_attn.mla_attn.mla_attn.kv_cache)
+        assert 8 * pages[0].nbytes / (16 * 576) < 12.3
+        assert_right(generate(llm, prompts_of(1, 7, 16, 33, 230, 2, 17)), model)
+        results = generate(llm, prompts_of(3, 20, 9, 40, 1, shared=70))
+        assert_right(results, model)
+        assert min(result.num_cached_tokens for result in results[1:]) == 64 and pool_of(llm).used > 0
+
+
+def test_mla_verifies_drafts_of_a_model_with_ordinary_attention(tmp_path, monkeypatch):
+    """Random drafts are rejected, so short prompts show that a sequence's later queries read the pages rightly."""
+    model, drafter = latent_model(monkeypatch), eagle_in(tmp_path / "eagle")
+    options = {"speculative_config": {"method": "eagle", "num_speculative_tokens": 3, "model": str(drafter)}}
+    with engine(saved(model, tmp_path), welter=PACKED, disable_log_stats=False, **CHUNKED | graphed() | options) as llm:
+        assert packed_layers_of(llm) == [0, 1, 2]
+        assert_right(generate(llm, prompts_of(4, 2, 3, 126, 31), 8), model, 8)
+        assert drafts_of(llm)[0] > 0
+
+
+def test_sinks(prompts_path, tmp_path, small_scratch, monkeypatch):
     """Llama is given them, since vLLM runs the models that have their own only on a GPU."""
     from transformers.models.llama import modeling_llama
     from vllm.model_executor.layers.attention import Attention
@@ -187,14 +241,6 @@ def test_a_hybrid_model_shares_parts_of_blocks(tmp_path, monkeypatch):
         assert copies and all(result.num_cached_tokens for result in results)
 
 
-def with_noisy_cache(model):
-    """Half the channels of all keys and values are tiny, so every sheet overflows."""
-    for layer in model.model.layers:
-        layer.self_attn.v_proj.weight.data[::2] *= 2**-40
-        layer.self_attn.k_proj.weight.data[::2] *= 2**-40
-    return model
-
-
 @pytest.mark.parametrize("pool", [0, 0.03])
 def test_a_cache_in_which_every_page_overflows_serves_a_full_load(pool, tmp_path, log, monkeypatch):
     monkeypatch.setattr("welter.integrations.vllm.cache.pool._GROWTH_BYTES", 1 << 16)
@@ -217,21 +263,13 @@ def test_entries_of_pages_that_were_overwritten_come_back(tmp_path):
         assert 0 < pool_of(llm).used <= 2 * 7 * 2 * 2 * 2  # Two requests' sheets.
 
 
-@pytest.mark.parametrize("kind", ["tensor", "pipeline"])
-def test_two_ranks_each_keep_room_in_their_own_pool(kind, tmp_path):
-    model = with_noisy_cache(model_of())
-    with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED | graphed() | {f"{kind}_parallel_size": 2}) as llm:
-        if not torch.cuda.is_available():
-            llm.collective_rpc("rehearse")
-        assert_right(generate(llm, prompts_of(60, 200, 3, 31) + prompts_of(9, 30, shared=70)), model)
-
-
 def test_prompts_read_the_pages_under_batch_invariance(tmp_path, monkeypatch):
     """Only the cache sees the variable here, since vLLM's own batch-invariant kernels need a GPU."""
     from welter.integrations.vllm.cache import backend, batch
 
-    monkeypatch.setattr(batch, "envs", types.SimpleNamespace(VLLM_BATCH_INVARIANT=True))
-    monkeypatch.setattr(backend, "dense_attention", lambda *_: None)
+    for module in (backend, batch):
+        monkeypatch.setattr(module, "envs", types.SimpleNamespace(VLLM_BATCH_INVARIANT=True))
+    monkeypatch.delattr(batch.Batch, "runs")
     model = with_overflows(model_of())
     with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED) as llm:
         assert_right(generate(llm, prompts_of(5, 200, 1, 31) + prompts_of(9, 30, shared=70, rare=True)), model)
@@ -321,23 +359,71 @@ def test_sleeping(tmp_path, monkeypatch):
             llm.wake_up()
 
 
-REFUSALS = {
-    '"kv_cache": "palette", not .fp8': ({}, {"welter": {"kv_cache": "fp8"}}),
-    '"kv_cache": "palette", not None': ({}, {"welter": {"kv_pool": 0.1}}),
-    "from 0 to 1, not 2": ({}, {"welter": PACKED | {"kv_pool": 2}}),
+UNPACKED_MODELS = {
     "heads of 32": ({"head_dim": 32}, {}),
     "a model of torch.float16": ({}, {"dtype": "float16"}),
-    "--kv-cache-dtype fp8": ({}, {"kv_cache_dtype": "fp8"}),
-    "--attention-backend": ({}, {"attention_backend": "TRITON_ATTN"}),
-    "KV connectors": ({}, {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}}),
-    "MLA": ({"architecture": "deepseek_v3", "num_key_value_heads": 4, "first_k_dense_replace": 2}, {}),
     "ALiBi": ({"architecture": "bloom"}, {}),
+}
+
+
+@pytest.mark.parametrize("reason", UNPACKED_MODELS)
+def test_a_model_that_is_not_covered_runs_unpacked_and_the_log_says_why(reason, tmp_path, log):
+    settings, options = UNPACKED_MODELS[reason]
+    model = model_of(**settings)
+    with engine(saved(model, tmp_path), welter=PACKED, **options) as llm:
+        assert_right(generate(llm, prompts_of(5, 70)), model)
+        assert packed_layers_of(llm) == []
+    assert f"is not packed, because of {reason}." in log.text and "2 of 2 layers" in log.text
+
+
+@pytest.mark.parametrize(
+    ("hybrid_manager", "takes_16", "reason"),
+    [(False, True, None), (True, True, "pages that vLLM would pad"), (False, False, "other layers, whose backend")],
+)
+def test_layers_stay_unpacked_one_by_one_where_vllm_allows_it(
+    hybrid_manager, takes_16, reason, tmp_path, log, monkeypatch
+):
+    """As in Llama 4, the first layer's attention is chunked. Its chunks are too long to change the result."""
+    from vllm.model_executor.layers.attention import ChunkedLocalAttention
+    from vllm.model_executor.models import llama
+    from vllm.v1.attention.backend import MultipleOf
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+    def first_chunked(*args, attention=llama.Attention, prefix, num_kv_heads, **kwargs):
+        if ".0." not in prefix:
+            return attention(*args, **kwargs, prefix=prefix, num_kv_heads=num_kv_heads)
+        return ChunkedLocalAttention(*args, 256, num_kv_heads, cache_config=kwargs["cache_config"], prefix=prefix)
+
+    if takes_16:  # Its kernels do, though it asks for 32.
+        monkeypatch.setattr(CPUAttentionBackend, "get_supported_kernel_block_sizes", lambda *_: [MultipleOf(16)])
+    elif torch.cuda.is_available():
+        pytest.skip("a GPU's backends take blocks of 16")
+    monkeypatch.setattr(llama, "Attention", first_chunked)
+    model, options = model_of(), {"block_size": 32, "disable_hybrid_kv_cache_manager": not hybrid_manager}
+    with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED | options) as llm:
+        assert packed_layers_of(llm) == ([] if reason else [1])
+        assert_right(generate(llm, prompts_of(5, 200, 31) + prompts_of(9, 30, shared=70)), model)
+    assert "such as model.layers.0.self_attn.attn, is not packed, because of chunked local attention" in log.text
+    assert reason is None or f"model.layers.1.self_attn.attn, is not packed, because of {reason}" in log.text
+
+
+def offloading_with(**settings):
+    connector = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": settings}
+    return {"kv_transfer_config": connector}
+
+
+REFUSALS = {
+    '"kv_cache": "palette", not .fp8': {"welter": {"kv_cache": "fp8"}},
+    '"kv_cache": "palette", not None': {"welter": {"kv_pool": 0.1}},
+    "from 0 to 1, not 2": {"welter": PACKED | {"kv_pool": 2}},
+    "KV connector ExampleConnector": {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}},
+    "offloading by TieringOffloadingSpec": offloading_with(spec_name="TieringOffloadingSpec"),
+    "canonical_layout": offloading_with(canonical_layout=True),
 }
 
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_what_does_not_work_is_refused_by_name(message, tmp_path):
-    settings, options = REFUSALS[message]
-    folder = saved(model_of(**settings), tmp_path)
+    folder, options = saved(model_of(), tmp_path), REFUSALS[message]
     with pytest.raises(welter.Error, match=message), engine(folder, **{"welter": PACKED} | options):
         pass

@@ -50,6 +50,9 @@ class Probe:
         """A CPU's eager worker skips the dummy step in which vLLM makes the buffers of a pipeline."""
         self.model_runner._dummy_run(4)
 
+    def pool_entries_in_use(self):
+        return sum(pool.used for pool in self.welter_store.pools.values())
+
     def watch_norms(self):
         self._norms = []
         _core.add_rms_norm = lambda *args, run=_core.add_rms_norm: self._norms.append(run(*args))

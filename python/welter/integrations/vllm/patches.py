@@ -6,9 +6,10 @@ nothing by itself. Each imports what it needs, so that a name which vLLM has cha
 
 import ctypes
 import functools
+import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -109,16 +110,17 @@ def guard_pool_snapshots() -> None:
 
 
 @functools.cache
-def choose_attention_backend(choose: Callable[[Any, Any], Any]) -> None:
-    """A registered backend would not do for the packed cache: the CPU platform and draft models ignore that choice.
-
-    `choose` takes the user's choice and what a layer asks for. If it returns None, vLLM chooses.
+def after_each_init(layer_class: Any, action: Callable[[Any, Mapping[str, Any]], None]) -> None:
+    """A registered backend would not do for the packed cache. It cannot leave single layers to vLLM's own choice, and
+    the CPU platform, draft models and some others ignore it. `action` gets each new layer, and its arguments by name.
     """
-    from vllm.v1.attention import selector
+    initialise, signature = layer_class.__init__, inspect.signature(layer_class.__init__)
 
-    fall_back = selector._cached_get_attn_backend
+    @functools.wraps(initialise)
+    def initialise_and_act(layer: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(layer, *args, **kwargs)
+        given = signature.bind(layer, *args, **kwargs)
+        given.apply_defaults()
+        action(layer, given.arguments)
 
-    def get_backend(backend: Any, attn_selector_config: Any, **options: Any) -> Any:
-        return choose(backend, attn_selector_config) or fall_back(backend, attn_selector_config, **options)
-
-    selector._cached_get_attn_backend = get_backend
+    layer_class.__init__ = initialise_and_act

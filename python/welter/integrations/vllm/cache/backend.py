@@ -1,32 +1,25 @@
 """The attention backend. Decoding reads the packed pages, and prompts go to the dense attention."""
 
-import weakref
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
-from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionImpl, AttentionMetadataBuilder
-from vllm.v1.kv_cache_interface import KVCacheLayout
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionImpl, AttentionMetadataBuilder
 
 from welter import _core
 from welter.integrations.vllm.cache.batch import Batch, Call, Paged, Run, scratch_pages
 from welter.integrations.vllm.cache.dense import dense_attention
-from welter.integrations.vllm.cache.limits import refuse, refuse_any
-from welter.integrations.vllm.cache.store import Store
-from welter.torch.native import cuda_index, queue_on
+from welter.integrations.vllm.cache.limits import refuse
+from welter.integrations.vllm.cache.pages import PagesBackend, PagesImpl, attend
+from welter.torch.native import queue_on
 from welter.torch.pages import PAGE_TOKENS
 
 
-class PackedBackend(AttentionBackend):
+class PackedBackend(PagesBackend):
     forward_includes_kv_cache_update = True  # One operator for each layer costs the host less time than two.
-
-    @staticmethod
-    def get_name() -> str:
-        return "CUSTOM"  # vLLM takes no name but those in its list.
 
     @staticmethod
     def get_impl_cls() -> type["PackedAttention"]:
@@ -35,23 +28,6 @@ class PackedBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type["BatchBuilder"]:
         return BatchBuilder
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
-        return [PAGE_TOKENS]
-
-    @classmethod
-    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        return (KVCacheLayout.LBHNC,)
-
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
-        return True
-
-    @classmethod
-    def customize_spec(cls, spec: Any) -> Any:
-        token_bytes = _core.kv_page_bytes(1, spec.head_size) // PAGE_TOKENS
-        return replace(spec, dtype=torch.uint8, state_content_bytes=token_bytes)
 
 
 class BatchBuilder(AttentionMetadataBuilder):
@@ -72,40 +48,30 @@ class BatchBuilder(AttentionMetadataBuilder):
         return Batch(common_attn_metadata, common_attn_metadata.max_query_len, self.vllm_config)
 
 
-class PackedAttention(AttentionImpl):
-    store: Store  # The worker sets it.
-
-    def __init__(
-        self,
-        num_heads: int,
-        head_size: int,
-        scale: float,
-        num_kv_heads: int,
-        alibi_slopes: Any,
-        sliding_window: int | None,
-        kv_cache_dtype: str,
-        logits_soft_cap: float | None,
-        attn_type: str,
-        kv_sharing_target_layer_name: str | None,
-        sinks: Tensor | None = None,
-        **others: Any,
-    ) -> None:
-        refuse_any({"ALiBi": alibi_slopes is not None})
-        refuse_any({f"attention with {name}": value is not None for name, value in others.items()})
-        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
-        self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
-        self.has_own_keys = kv_sharing_target_layer_name is None
-        self._window, self._soft_cap = sliding_window or 0, float(logits_soft_cap or 0)
+class PackedAttention(PagesImpl, AttentionImpl):
+    def __init__(self, layer: Any, scale: float, soft_cap: float | None, sinks: Tensor | None) -> None:
+        self.num_heads, self.num_kv_heads = layer.num_heads, layer.num_kv_heads
+        self.head_size, self.value_size = layer.head_size, layer.head_size_v
+        self.scale, self.kv_cache_dtype, self.sinks = float(scale), layer.kv_cache_dtype, sinks
+        self._window, self._soft_cap = layer.sliding_window or 0, float(soft_cap or 0)
         self._engine = get_current_vllm_config()
-        self._dense = dense_attention(head_size, sinks is not None)
+        # Without it, prompts read the pages.
+        self._dense: Any = dense_attention(self.head_size, self.value_size, sinks is not None)
+        if envs.VLLM_BATCH_INVARIANT:
+            self._dense = None
         window_size = (self._window - 1, 0) if self._window else None
         self._scoring = {"softmax_scale": self.scale, "softcap": self._soft_cap, "window_size": window_size}
-        self._pages: Callable[[], Tensor | None] = lambda: None
+        if self._dense is None:
+            self._check_longest_prompt()
 
-    def cache_of(self, pages: Tensor) -> _core.KvCache:
-        if self._pages() is not pages:  # The reference is weak, since vLLM frees the cache of its profiling run.
-            self._pages, self._cache = weakref.ref(pages), self.store.cache_of(pages, self.head_size)
-        return self._cache
+    def _check_longest_prompt(self) -> None:
+        """The kernel's limit on query tokens is better met now than at the first long prompt."""
+        tokens = min(self._engine.scheduler_config.max_num_batched_tokens, self._engine.model_config.max_model_len)
+        sizes = _core.KvCache(0, 0, 0, 0, self.num_kv_heads, self.head_size, value_size=self.value_size)
+        try:
+            sizes.workspace_bytes(_core.KvAttention(0, 0, self.num_heads, 1, 0, 1, 0, tokens, 0, 0, 1), cuda_index=-1)
+        except _core.Error as error:
+            refuse(f"so large a --max-num-batched-tokens where prompts read the pages: {error}")
 
     def forward(
         self,
@@ -122,8 +88,11 @@ class PackedAttention(AttentionImpl):
         if attn_metadata is None:
             return self._rehearse(output)
         cache, queue = self.cache_of(kv_cache), queue_on(query.device)
+        all_paged, prompts = attn_metadata.paged, attn_metadata.prompts
+        if prompts and self._dense is None:
+            all_paged, prompts = [*all_paged, prompts], None
         # This conversion comes before the append, so that PDL can overlap the append with attention.
-        sinks = self.sinks.float() if self.sinks is not None and attn_metadata.paged else None
+        sinks = self.sinks.float() if self.sinks is not None and all_paged else None
         slots = get_forward_context().slot_mapping.get(layer.layer_name)
         appended = None
         if self.has_own_keys and slots is not None:
@@ -133,13 +102,10 @@ class PackedAttention(AttentionImpl):
             if not attn_metadata.appends_inside:
                 cache.append(appended, queue)
                 appended = None
-        for paged in attn_metadata.paged:
+        for paged in all_paged:
             query = _with_dense_tokens(query)
-            attention = self._attention_of(attn_metadata, paged, query, sinks, output)
-            workspace_bytes = cache.workspace_bytes(attention, cuda_index(query.device))
-            workspace = query.new_empty(workspace_bytes, dtype=torch.uint8)
-            cache.attend(attention, workspace.data_ptr(), workspace_bytes, queue, appended)
-        for run in attn_metadata.runs(self._window, self.has_own_keys) if attn_metadata.has_prompts else ():
+            attend(cache, self._attention_of(attn_metadata, paged, query, sinks, output), query.device, appended)
+        for run in attn_metadata.runs(self._window, self.has_own_keys) if prompts else ():
             if (call := run.calls[0]).pages is None:
                 fresh = (query[run.tokens], key[run.tokens], value[run.tokens])
                 self._dense(*fresh, out=output[run.tokens], s_aux=self.sinks, **self._scoring, **call.arguments)
@@ -162,7 +128,7 @@ class PackedAttention(AttentionImpl):
             paged.query_tokens,
             self.scale,
             self._window,
-            batch.splits,
+            paged.splits,
             query_starts=batch.starts.data_ptr() + first_bytes,
             query_stride=_strides(query)[0],
             soft_cap=self._soft_cap,
@@ -172,30 +138,33 @@ class PackedAttention(AttentionImpl):
     def _attend_to_context(
         self, cache: _core.KvCache, queue: _core.Queue, run: Run, query: Tensor, out: Tensor
     ) -> None:
-        def attend(call: Call, sinks: Tensor | None) -> Any:
+        def attend_once(call: Call, sinks: Tensor | None) -> Any:
             assert call.pages is not None
             keys, values = self._scratch(out, len(call.pages))
             cache.read_pages(call.pages.data_ptr(), len(call.pages), keys.data_ptr(), values.data_ptr(), queue)
             arguments = self._scoring | call.arguments
             return self._dense(query, keys, values, out=out, s_aux=sinks, return_softmax_lse=True, **arguments)[1]
 
-        total = attend(run.calls[0], self.sinks)
+        total = attend_once(run.calls[0], self.sinks)
         if len(run.calls) == 1:
             return
         merged = out.float()
         for call in run.calls[1:]:
-            added = attend(call, None)
+            added = attend_once(call, None)
             weight = (added - total).sigmoid().t()[..., None]
             merged.mul_(1 - weight).addcmul_(out, weight)
             total = torch.logaddexp(total, added)
         out.copy_(merged)
 
-    def _scratch(self, like: Tensor, pages: int) -> Tensor:
-        return like.new_empty(2, pages, PAGE_TOKENS, self.num_kv_heads, self.head_size)
+    def _scratch(self, like: Tensor, pages: int) -> list[Tensor]:
+        """For decoded keys and values."""
+        return [
+            like.new_empty(pages, PAGE_TOKENS, self.num_kv_heads, size) for size in (self.head_size, self.value_size)
+        ]
 
     def _rehearse(self, output: Tensor) -> Tensor:
         """vLLM runs a step without a cache to measure its activations, and this makes it count the scratch."""
-        if not (output.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if self._dense and not (output.is_cuda and torch.cuda.is_current_stream_capturing()):
             pages = scratch_pages(self._engine, self._window)
             is_merged = not self._window and self._engine.model_config.max_model_len > (pages - 1) * PAGE_TOKENS
             _held = self._scratch(output, pages), output.float() if is_merged else None

@@ -40,6 +40,7 @@ class Paged(NamedTuple):
     first: int
     sequences: int
     query_tokens: int  # The most that one of them has.
+    splits: int
 
 
 class Batch:
@@ -49,22 +50,21 @@ class Batch:
         self.table, self.lengths, self.starts = common.block_table_tensor, common.seq_lens, common.query_start_loc
         longest = max(int(common.max_query_len), 1)
         # With one split, a token's result depends neither on the batch nor on how its prompt was cut into chunks.
-        self.splits = int(envs.VLLM_BATCH_INVARIANT)
-        self.paged, self.has_prompts = [Paged(0, common.num_reqs, longest)], longest > most_decoded_queries
+        splits = int(envs.VLLM_BATCH_INVARIANT)
+        self.paged = [Paged(0, common.num_reqs, longest, splits)]
+        self.prompts: Paged | None = None  # A layer reads the pages for these too, or else follows `runs`.
         # A sequence that reads a prefix which another is just completing needs that one's append to have ended.
         shares_pages = common.num_reqs > 1 and engine.cache_config.enable_prefix_caching
         self.appends_inside = longest == 1 and not shares_pages and engine.speculative_config is None
-        if not self.has_prompts:
+        if longest <= most_decoded_queries:
             return
         self._engine = engine
         self._starts = common.query_start_loc_cpu[: common.num_reqs + 1].numpy().copy()
         self._queries = np.diff(self._starts)
         self._contexts = np.maximum(common.seq_lens_cpu_upper_bound[: common.num_reqs].numpy() - self._queries, 0)
         self._decodes = decodes = int(np.argmax(self._queries > most_decoded_queries))
-        self.paged = [Paged(0, decodes, int(self._queries[:decodes].max(initial=1)))] if decodes else []
-        if self.splits:
-            self.paged.append(Paged(decodes, common.num_reqs - decodes, longest))
-            self.has_prompts = False
+        self.paged = [Paged(0, decodes, int(self._queries[:decodes].max(initial=1)), splits)] if decodes else []
+        self.prompts = Paged(decodes, common.num_reqs - decodes, longest, splits=1)
         self._runs: dict[tuple[int, bool], list[Run]] = {}
 
     def runs(self, window: int, has_own_keys: bool) -> list[Run]:

@@ -9,24 +9,20 @@ import torch
 from torch import Tensor
 from vllm.platforms import current_platform
 
-from welter.integrations.vllm.cache.limits import refuse_any
-
 _CPU_QUERIES = 128  # At a time, which bounds the scores' memory.
 
 
-def dense_attention(head_size: int, has_sinks: bool) -> Callable[..., Any]:
-    """A function that takes the arguments of `flash_attn_varlen_func`."""
+def dense_attention(head_size: int, value_size: int, has_sinks: bool) -> Callable[..., Any] | None:
+    """A function that takes the arguments of `flash_attn_varlen_func`, or None if this GPU has none for such heads."""
     if current_platform.is_cpu():
         return attend_on_cpu
     from vllm.v1.attention.backends.fa_utils import flash_attn_varlen_func, get_flash_attn_version
 
-    version = get_flash_attn_version(head_size=head_size, has_sinks=has_sinks)
-    refuse_any(
-        {
-            "a GPU on which vLLM has no FlashAttention": version is None,
-            "attention sinks on a GPU that has only FlashAttention 2": has_sinks and version == 2,
-        }
-    )
+    version = get_flash_attn_version(head_size=head_size, head_size_v=value_size, has_sinks=has_sinks)
+    # Sinks or unequal widths need FlashAttention 3. Both together, or heads of over 256, need FlashAttention 4.
+    needed = 4 if head_size > 256 else 2 + has_sinks + (value_size != head_size)
+    if version is None or version < needed:
+        return None
     return functools.partial(flash_attn_varlen_func, fa_version=version)
 
 

@@ -1,16 +1,12 @@
-"""What the packed KV cache cannot serve."""
+"""The features of an engine that cannot be combined with the packed KV cache."""
 
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
-from vllm.v1.attention.backend import AttentionType
 
 from welter import Error
 from welter.integrations.vllm.options import has_older_ray_executor
-
-HEAD_SIZES = (64, 80, 96, 128, 192, 256)  # Prompts go to FlashAttention, which takes no wider head.
-UNCACHED_ATTENTION = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
 
 def refuse(feature: str) -> NoReturn:
@@ -23,19 +19,19 @@ def refuse_any(features: Mapping[str, object]) -> None:
             refuse(name)
 
 
+def is_offloading(engine: Any) -> bool:
+    """After `check_engine`, the only connector is the OffloadingConnector."""
+    return engine.kv_transfer_config is not None and engine.kv_transfer_config.is_kv_transfer_instance
+
+
 def check_engine(engine: Any) -> None:
-    model, cache, parallel = engine.model_config, engine.cache_config, engine.parallel_config
-    transfer, device = engine.kv_transfer_config, engine.device_config.device_type
+    cache, parallel, device = engine.cache_config, engine.parallel_config, engine.device_config.device_type
     drafting = getattr(engine.speculative_config, "method", None)
     refuse_any(
         {
             f"{device} devices": device not in ("cpu", "cuda") or torch.version.hip,
-            "MLA": model.use_mla,
-            "encoder-decoder models": model.is_encoder_decoder,
-            "diffusion models": model.is_diffusion,
             f"--block-size {cache.block_size}, which is no multiple of 16": cache.block_size % 16,
             "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
-            "KV connectors or offloading": transfer is not None and transfer.is_kv_transfer_instance,
             "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
             # It runs a step without calling the worker, which is where the pool gets its room.
             "the older Ray executor (VLLM_USE_RAY_V2_EXECUTOR_BACKEND=0)": has_older_ray_executor(engine),
@@ -43,24 +39,24 @@ def check_engine(engine: Any) -> None:
             "--enable-elastic-ep": parallel.enable_elastic_ep,
             # These write to the cache from outside its layers.
             f"speculation by {drafting}": drafting in ("dflash", "dspark"),
+            "adaptive verification of drafts": getattr(
+                engine.speculative_config, "enable_adaptive_verification", False
+            ),
         }
     )
+    if is_offloading(engine):
+        _check_connector(engine.kv_transfer_config)
 
 
-def check_attention(asked: Any, chosen_backend: Any) -> None:
-    """`asked` is what one layer asks of its backend."""
+def _check_connector(transfer: Any) -> None:
+    """Anything else would move pages without their overflow entries."""
+    settings = transfer.kv_connector_extra_config
+    spec = settings.get("spec_name", "CPUOffloadingSpec")
+    is_ours = transfer.kv_connector == "OffloadingConnector" and not transfer.kv_connector_module_path
     refuse_any(
         {
-            "--attention-backend": chosen_backend is not None,
-            "MLA": asked.use_mla,
-            "sparse attention": asked.use_sparse,
-            f"heads of {asked.head_size}: it takes {HEAD_SIZES}": asked.head_size not in HEAD_SIZES,
-            f"a model of {asked.dtype}: it holds BF16": asked.dtype != torch.bfloat16,
-            f"--kv-cache-dtype {asked.kv_cache_dtype}": asked.kv_cache_dtype not in (None, "auto", "bfloat16"),
-            "cross-attention": asked.attn_type != AttentionType.DECODER,
-            "bidirectional attention over images": asked.use_mm_prefix,
-            "attention that is not causal": asked.use_non_causal,
-            "reference sliding windows": asked.use_rswa,
-            "adaptive verification of drafts": asked.use_adaptive_verification,
+            f"the KV connector {transfer.kv_connector}: it takes only vLLM's OffloadingConnector": not is_ours,
+            f"offloading by {spec}: it goes only to the worker's own host memory": spec != "CPUOffloadingSpec",
+            "offloading with canonical_layout": settings.get("canonical_layout"),
         }
     )

@@ -40,11 +40,12 @@ class Pool:
         self._logged, self._logged_at = 0, 0.0
         self.clear()
 
-    def cache_over(self, pages: Tensor, head_size: int, layer: int) -> _core.KvCache:
+    def cache_over(self, pages: Tensor, head_size: int, value_size: int, layer: int) -> _core.KvCache:
         pool, spill = self.memory[16:], self._spill
         return _core.KvCache(
             *(pages.data_ptr(), pages.nbytes, pool.data_ptr(), pool.nbytes, pages.shape[1], head_size, layer),
             hides_losses=True,  # vLLM's dummy steps read pages that were never written.
+            value_size=value_size,
             spill=spill.data_ptr(),
             spill_bytes=spill.nbytes,
             spill_counts=self._counts.data_ptr(),
@@ -73,7 +74,15 @@ class Pool:
         self.used = used + spilled
         self._least_used = min(self._least_used, self.used)
         self._log(spilled)
-        needed = (self.used + sum(step.sheets for step in steps)) / _MOST_FULL
+        self._grow_for_steps()
+
+    def add_room(self, entries: int) -> None:
+        """For entries that are taken between two steps."""
+        self._steps[-1] = self._steps[-1]._replace(sheets=self._steps[-1].sheets + entries)
+        self._grow_for_steps()
+
+    def _grow_for_steps(self) -> None:
+        needed = (self.used + sum(step.sheets for step in self._steps)) / _MOST_FULL
         if (spill_bytes := int(needed - self.entries + 1) * self._entry_bytes) > self._spill_bytes:
             self._grow(spill_bytes + self._spill_bytes // 4)
 

@@ -2,51 +2,27 @@
 
 from typing import Any
 
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.worker.worker_base import WorkerBase
 
 from welter import _core
-from welter.integrations.vllm import patches
-from welter.integrations.vllm.cache.backend import PackedBackend
-from welter.integrations.vllm.cache.limits import UNCACHED_ATTENTION, check_attention, refuse, refuse_any
+from welter.integrations.vllm.cache import layers
+from welter.integrations.vllm.cache.limits import is_offloading
+from welter.integrations.vllm.cache.offloading import PackedOffloading
 from welter.integrations.vllm.cache.store import Store
 from welter.integrations.vllm.options import logger, pool_fraction_of
 from welter.torch.pages import PAGE_TOKENS
 
 
-def _choose_backend(chosen: Any, asked: Any) -> Any:
-    """This stays in place for later engines of the process, which may not have a packed cache."""
-    if pool_fraction_of(get_current_vllm_config()) is None or asked.attn_type in UNCACHED_ATTENTION:
-        return None
-    check_attention(asked, chosen)
-    return PackedBackend
-
-
-def packed_layers(engine: Any) -> dict[str, Any]:
-    """Some models choose a backend themselves, or wrap the one that they are given. Those are refused."""
-    layers = {}
-    for name, layer in engine.compilation_config.static_forward_context.items():
-        if not isinstance(layer, AttentionLayerBase) or getattr(layer, "attn_type", None) in UNCACHED_ATTENTION:
-            continue
-        if (backend := layer.get_attn_backend()).is_ssm():
-            continue
-        if backend is not PackedBackend:
-            refuse(f"{type(layer).__name__} on {backend.__name__}, as in {name}")
-        refuse_any({"keys and values of different sizes": layer.head_size_v != layer.head_size})
-        layers[name] = layer
-    refuse_any({"a model that caches no keys and values": not layers})
-    return layers
-
-
 class PackedWorker(WorkerBase):
+    welter_offloading: PackedOffloading | None = None
     _is_discarded = False
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        patches.choose_attention_backend(_choose_backend)
+        layers.pack_new_layers()
         super().load_model(*args, **kwargs)
-        self._packed_layers = packed_layers(self.vllm_config)
-        writers = [layer for layer in self._packed_layers.values() if layer.impl.has_own_keys]
+        self._packed_layers = layers.settle(self.vllm_config)
+        writers = [layer.impl for layer in self._packed_layers.values() if layer.impl.has_own_keys]
         self.welter_store = Store(writers, pool_fraction_of(self.vllm_config) or 0, self.device)
         for layer in self._packed_layers.values():
             layer.impl.store = self.welter_store
@@ -55,6 +31,9 @@ class PackedWorker(WorkerBase):
         return self.welter_store.pages_bytes_within(super().determine_available_memory())
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
+        self._groups = []
+        if not self._packed_layers:
+            return super().initialize_from_config(kv_cache_config)
         with self._maybe_get_memory_pool_context(tag="kv_cache"):  # So the pool sleeps with the pages.
             self.welter_store.allocate_pools(kv_cache_config.kv_cache_tensors[0].size)
         super().initialize_from_config(kv_cache_config)
@@ -74,15 +53,19 @@ class PackedWorker(WorkerBase):
         return result
 
     def execute_model(self, scheduler_output: Any) -> Any:
+        if self.welter_offloading is None and self._packed_layers and is_offloading(self.vllm_config):
+            self._join_offloading()
         if scheduler_output.total_num_scheduled_tokens:  # Otherwise the cache may be asleep.
             self._prepare(scheduler_output)
         return super().execute_model(scheduler_output)
 
     def sleep(self, *args: Any, **kwargs: Any) -> Any:
+        self._finish_transfers()
         self._is_discarded = True
         return super().sleep(*args, **kwargs)
 
     def discard(self, tags: tuple[str, ...]) -> Any:
+        self._finish_transfers()
         result = super().discard(tags)
         self._is_discarded |= "kv_cache" in tags
         return result
@@ -94,11 +77,25 @@ class PackedWorker(WorkerBase):
             self.welter_store.clear()
         return result
 
+    def _join_offloading(self) -> None:
+        """This waits for the first step, because vLLM 0.36 may give the connector its cache only after warming up."""
+        side = get_kv_transfer_group().connector_worker
+        side.worker = PackedOffloading(side, self._packed_layers, self.welter_store, self.device)
+        self.welter_offloading = side.worker
+
+    def _finish_transfers(self) -> None:
+        if self.welter_offloading is not None:
+            self.welter_offloading.wait_for_all()
+
     def _prepare(self, step: Any) -> None:
         requests, drafts = len(step.num_scheduled_tokens), self.vllm_config.num_speculative_tokens
         # A request's first token lies in one page, and every sixteen further ones, or fewer, may need another.
         further = step.total_num_scheduled_tokens - requests + (requests * (drafts + 1) if drafts else 0)
-        copies = self._take_copies(step) if step.kv_cache_block_copies else []
+        copies = []
+        if step.kv_cache_block_copies:
+            if self.welter_offloading is not None:  # A copy's target may still be on its way to the host.
+                get_kv_transfer_group().handle_preemptions(step.kv_connector_metadata)
+            copies = self._take_copies(step)
         copied_pages = sum(block_pages * len(blocks) for _, block_pages, blocks in copies)
         self.welter_store.make_room(requests + min(further, further // PAGE_TOKENS + requests) + copied_pages)
         for copy in copies:
@@ -117,11 +114,21 @@ class PackedWorker(WorkerBase):
             copies = [tuple(each) for each in step.kv_cache_block_copies if each[1] in blocks]
             if copies and (caches := self._caches_of(names)):
                 taken.append((caches, block_pages, copies))
+                self._copy_unpacked(names, block_pages, copies)
                 targets = {target for _, target in copies}
                 step.kv_cache_block_copies = [each for each in step.kv_cache_block_copies if each[1] not in targets]
                 step.new_block_ids_to_zero = [each for each in step.new_block_ids_to_zero or () if each not in targets]
         return taken
 
+    def _copy_unpacked(self, names: list[str], block_pages: int, copies: list[tuple[int, int]]) -> None:
+        """A group's other layers have blocks of 16 tokens too."""
+        for name in set(names) - set(self._packed_layers):
+            blocks = self.vllm_config.compilation_config.static_forward_context[name].kv_cache.unflatten(
+                0, (-1, block_pages)
+            )
+            for source, target in copies:
+                blocks[target] = blocks[source]
+
     def _caches_of(self, names: list[str]) -> set[_core.KvCache]:
-        layers = (self._packed_layers[name] for name in names if name in self._packed_layers)
-        return {layer.impl.cache_of(layer.kv_cache) for layer in layers}
+        packed = (self._packed_layers[name] for name in names if name in self._packed_layers)
+        return {layer.impl.cache_of(layer.kv_cache) for layer in packed}
