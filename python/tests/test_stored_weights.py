@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch import nn
 
+import welter
 import welter.torch as wt
 from support import (
     assert_same_bits,
     assert_same_weights,
+    auto_class,
     least_budget,
     logits_of,
     packed_names,
@@ -109,3 +111,17 @@ def test_an_fp16_bundle_loads_packed_only_if_asked(device, architecture, tmp_pat
     assert wt.weight_bytes(model) < 0.9 * wt.weight_bytes(reference)
     assert_same_bits(logits_of(model), logits_of(reference.to(device)))
     assert least_budget(lambda memory: load(all_weights=True, memory=memory)) == wt.weight_bytes(model)
+
+
+def test_a_budget_counts_the_weights_that_a_library_widens_as_it_loads_them(tmp_path):
+    small_model("t5", torch.float32).save_pretrained(tmp_path)
+
+    def load(**options):
+        config = wt.WelterConfig(**options)
+        return auto_class("t5").from_pretrained(tmp_path, dtype=torch.float16, quantization_config=config)
+
+    reference, least = load(), wt.weight_bytes(load(all_weights=True))
+    assert {weight.dtype for weight in reference.parameters()} == {torch.float16, torch.float32}
+    assert_same_weights(load(all_weights=True, memory=least), reference)
+    with pytest.raises(welter.Error, match=f"least that would do is {least} bytes"):
+        load(all_weights=True, memory=least - 1)

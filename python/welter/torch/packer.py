@@ -243,11 +243,8 @@ class Packer:
     def _pack_matrix(self, matrix: Merge, parts: list[Tensor]) -> list[Tensor]:
         weight, values = self._weights[matrix.names[0]], _joined(parts, matrix.interleaved)
         original, is_stored = values, self._is_stored(values, weight)
-        if is_stored:  # Only packing tells their size, so they are packed first.
-            values = _in_stored_form(values)
-            if matrix.names[0] not in self._stored:
-                self._stored.add(matrix.names[0])
-                self._regroup()
+        if is_stored:
+            values = self._store(matrix, values)
         budget = None if weight.on_host else self._budget
         if budget is None:
             layout = self.planned_layout(matrix.names[0])
@@ -283,6 +280,16 @@ class Packer:
         for view, part in zip(views, parts, strict=True):
             view.trainable = is_trainable(part)
         return [nn.Parameter(view, requires_grad=False) for view in views]
+
+    def _store(self, matrix: Merge, values: Tensor) -> PackedTensor:
+        """Only packing tells their size. It overrides an earlier one, since a library may load them in another type."""
+        packed = _in_stored_form(values)
+        if matrix.names[0] not in self._stored:
+            self._stored.add(matrix.names[0])
+            self._regroup()
+        if self._budget is not None:
+            self._budget.record(matrix.names, self._sizes(matrix, packed))
+        return packed
 
     def _encoded(self, values: Tensor, layout: str, weight: Weight, merged: bool) -> PackedTensor:
         if isinstance(values, PackedTensor) and _is_packed_as(values, layout, weight):
