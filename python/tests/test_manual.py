@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from matplotlib.image import imread
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import welter
@@ -146,17 +147,25 @@ def small_image_pipeline():
 def test_the_guide_to_images_draws_the_originals_image_in_less_memory(capsys):
     original = small_image_pipeline()
     original.save_pretrained("pipeline")
+    layer = "transformer.transformer_blocks.0.ff.net.2"
+    lora = {f"{layer}.lora_A.weight": torch.randn(4, 1024), f"{layer}.lora_B.weight": torch.randn(256, 4)}
+    save_file(lora, "lora.safetensors")
     run_commands("docs/guides/images.md")
     page = run_python(["docs/guides/images.md"])
     page["draw"](original.to(page["device"]), "bf16.png")
+    original.load_lora_weights("lora.safetensors")
+    page["draw"](original, "tuned.png")
 
     sizes = re.findall(r"take (\d+) bytes", capsys.readouterr().out.replace(",", ""))
-    palette, huffman, offloaded, bf16 = map(int, sizes)
-    assert offloaded == huffman < palette < 0.8 * bf16 and packed_names(page["pipeline"].text_encoder_3)
-    expected = imread("bf16.png")
-    assert expected.std() > 0.05
-    for name in ("palette", "huffman", "offloaded"):
-        assert abs(imread(f"{name}.png") - expected).mean() < 0.02
+    palette, huffman, streamed, _, fused, fp16, bf16, _ = map(int, sizes)
+    assert streamed <= huffman < palette < 0.8 * bf16 and max(fused, fp16) < 0.9 * bf16
+    assert packed_names(page["pipeline"].text_encoder_3)
+    plain, tuned = imread("bf16.png"), imread("tuned.png")
+    assert plain.std() > 0.05 and abs(tuned - plain).mean() > 0.04
+    for name in ("palette", "huffman", "streamed", "lora", "fused"):
+        assert abs(imread(f"{name}.png") - (tuned if name in ("lora", "fused") else plain)).mean() < 0.02
+    page["draw"](page["load"](torch.float16).to(page["device"]), "cast.png")
+    assert (imread("fp16.png") == imread("cast.png")).all()
 
 
 def test_the_packed_cache_fills_in_generation(real_bundle, device):
