@@ -116,11 +116,20 @@ def _run(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     _execute(program, command)
 
 
+def _comfyui(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    from welter.integrations.comfyui.install import install
+
+    parser.add_argument("folder", type=Path, help="ComfyUI's folder, which holds custom_nodes")
+    link = install(parser.parse_args(arguments).folder)
+    print(_core.printable(f"Made {link}. Restart ComfyUI.".encode(errors="backslashreplace").decode()))
+
+
 # Name, summary and function. Each imports what it needs when it runs, so that the others start quickly.
 _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser, list[str]], None]]] = {
     "generate": ("Generate text from a bundle, then print the speed and the memory used", _text),
     "chat": ("Hold a conversation with a bundle, a line at a time", functools.partial(_text, is_chat=True)),
     "report": ("Turn the results of bench, inspect and serving.py into one HTML page", _report),
+    "comfyui": ("Add Welter's loader nodes to a ComfyUI that runs in this Python environment", _comfyui),
     "run": ("Run a Python program so that it can read bundles, as if it began with `import welter.torch`", _run),
 }
 
