@@ -15,8 +15,15 @@ namespace welter {
 enum class Epilogue : std::int32_t {
   none,
   /// Rows 2i and 2i + 1 are a gate and an up projection; output i is silu(gate) * up, so y is half as wide.
-  swiglu
+  swiglu,
+  /// The same, rounded as by the GPU kernels of PyTorch and vLLM: an accurate silu(gate) in BF16, times up.
+  swiglu_eager,
+  /// The same, rounded as by the GPU kernel that `torch.compile` generates: silu(gate) stays in FP32.
+  swiglu_compiled
 };
+
+/// Whether it is any kind of SwiGLU.
+constexpr bool is_gated(Epilogue epilogue) { return epilogue != Epilogue::none; }
 
 /// y = x Wᵀ + bias. Strides count elements between tokens; 0 means contiguous.
 struct Product {
@@ -77,6 +84,12 @@ struct Routing {
   /// Set this if an earlier product on this stream has used `token_ends` since they, or these experts, were last
   /// written. The weights then load while the previous kernel still runs.
   bool is_settled = false;
+  /// If set, in_features is never cut into parts, so each sum runs in plain order. That is slower for few tokens.
+  bool is_unsplit = false;
+  /// If given, each token of y has a factor here. It multiplies the token's FP32 sums, before the bias and rounding.
+  /// It needs `is_unsplit` and no SwiGLU, and on a GPU it needs Hopper and `palette`. So do experts with `swiglu_eager`
+  /// or `swiglu_compiled`.
+  const float* scales = nullptr;
 };
 
 }  // namespace welter

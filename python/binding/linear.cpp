@@ -56,6 +56,11 @@ void bind_schedulers(nb::module_& module) {
       .value("fast", Mode::fast)
       .value("exact", Mode::exact)
       .value("batch_invariant", Mode::batch_invariant);
+  nb::enum_<Epilogue>(module, "Epilogue")
+      .value("none", Epilogue::none)
+      .value("swiglu", Epilogue::swiglu)
+      .value("swiglu_eager", Epilogue::swiglu_eager)
+      .value("swiglu_compiled", Epilogue::swiglu_compiled);
   nb::class_<Scheduler>(module, "Scheduler")
       .def(
           "__init__", [](Scheduler* self, int cuda_index) { new (self) Scheduler(Device{cuda_index}); }, "cuda_index"_a)
@@ -136,11 +141,11 @@ void bind_linear(nb::module_& module) {
       .def(
           "__init__",
           [](Linear* self, const MatrixInfo& info, Address data, const std::shared_ptr<Scheduler>& scheduler, Mode mode,
-             bool swiglu, const std::shared_ptr<ExactSchedules>& exact) {
+             Epilogue epilogue, const std::shared_ptr<ExactSchedules>& exact) {
             new (self) Linear(PackedView{info, pointer_at<const std::byte>(data)}, scheduler->device(),
-                              {swiglu ? Epilogue::swiglu : Epilogue::none, mode, scheduler, exact});
+                              {epilogue, mode, scheduler, exact});
           },
-          "info"_a, "data"_a, "scheduler"_a, "mode"_a, "swiglu"_a, "exact"_a.none())
+          "info"_a, "data"_a, "scheduler"_a, "mode"_a, "epilogue"_a, "exact"_a.none())
       .def(
           "schedule",
           [](const Linear& linear, std::int64_t tokens, bool has_bias) {
@@ -155,13 +160,18 @@ void bind_linear(nb::module_& module) {
       .def(
           "multiply_grouped",
           [](const Linear& linear, Address token_ends, std::size_t experts, Address sources, std::int64_t source_tokens,
-             bool is_settled, Address x, Address y, std::int64_t tokens, std::int64_t x_stride, const Queue& queue) {
+             bool is_settled, bool is_unsplit, Address scales, Address x, Address y, std::int64_t tokens,
+             std::int64_t x_stride, const Queue& queue) {
             const Routing routing{span_at<const std::int32_t>(token_ends, experts),
-                                  pointer_at<const std::int32_t>(sources), source_tokens, is_settled};
+                                  pointer_at<const std::int32_t>(sources),
+                                  source_tokens,
+                                  is_settled,
+                                  is_unsplit,
+                                  pointer_at<const float>(scales)};
             linear.multiply_routed(routing, product_at(x, y, tokens, x_stride, 0), queue);
           },
-          "token_ends"_a, "experts"_a, "sources"_a, "source_tokens"_a, "is_settled"_a, "x"_a, "y"_a, "tokens"_a,
-          "x_stride"_a, "queue"_a, WithoutGil())
+          "token_ends"_a, "experts"_a, "sources"_a, "source_tokens"_a, "is_settled"_a, "is_unsplit"_a, "scales"_a,
+          "x"_a, "y"_a, "tokens"_a, "x_stride"_a, "queue"_a, WithoutGil())
       .def(
           "gather_rows",
           [](const Linear& linear, Address rows, std::size_t row_count, Address out, const Queue& queue) {

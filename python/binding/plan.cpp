@@ -10,8 +10,10 @@
 
 #include <algorithm>
 
+#include "base/driver.hpp"
 #include "binding.hpp"
 #include "load/budget.hpp"
+#include "tune/plan_file.hpp"
 #include "tune/tune.hpp"
 
 namespace welter::python {
@@ -52,12 +54,22 @@ void bind_plan_types(nb::module_& module) {
                      return std::ranges::any_of(plan.choices,
                                                 [](const auto& entry) { return entry.second.decode_multiprocessors; });
                    })
+      .def_prop_ro("shapes",
+                   [](const Plan& plan) {
+                     nb::set names;
+                     for (const auto& [key, choice] : plan.choices) names.add(describe(key));
+                     return names;
+                   })
       .def(
           "set",
           [](Plan& plan, const MatrixInfo& matrix, std::int64_t tokens, const Choice& choice) {
             plan.choices[PlanKey::of(matrix, tokens)] = choice;
           },
           "matrix"_a, "tokens"_a, "choice"_a);
+  module.def(
+      "cached_plan_path", [](const std::string& gpu_name) { return cached_plan_path({gpu_name}); }, "gpu_name"_a);
+  module.def("cache_folder", &cache_folder);
+  module.def("driver_version", [] { return driver_status().driver_version; });
   module.def("read_plan", &read_plan, "path"_a);
   module.def(
       "load_plan",

@@ -14,6 +14,7 @@ SECOND_CHOICE = "distilbert/distilgpt2"  # For a mirror of the Hub that lacks th
 
 
 def pytest_configure(config):
+    os.environ.setdefault("WELTER_TUNE", "0")  # On most GPUs, each new shape would be tuned as it loads.
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "vllm_ci: the few tests of the vLLM plugin that CI has time for")
 

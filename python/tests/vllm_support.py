@@ -60,6 +60,10 @@ class Probe:
     def norms_run(self):
         return len(self._norms)
 
+    def swiglu_roundings(self):
+        methods = (getattr(layer, "quant_method", None) for layer in self.model_runner.get_model().modules())
+        return [method.swiglu for method in dict.fromkeys(methods) if getattr(method, "swiglu", None)]
+
     def products_that_agree(self, mode):
         """For each packed layer: with PyTorch's product if `mode` is "exact", and otherwise with a larger batch."""
         agree = []

@@ -1,5 +1,6 @@
 """The native library, as python/binding/ exposes it. Memory and streams are passed by address."""
 
+import builtins
 import enum
 import os
 from collections.abc import Callable, Sequence
@@ -123,6 +124,12 @@ class Mode(enum.Enum):
     exact = 1
     batch_invariant = 2
 
+class Epilogue(enum.Enum):
+    none = 0
+    swiglu = 1
+    swiglu_eager = 2
+    swiglu_compiled = 3
+
 class Scheduler:
     plan: Plan
     def __init__(self, cuda_index: int) -> None: ...
@@ -149,7 +156,13 @@ class _Multiplier:
 
 class Linear(_Multiplier):
     def __init__(
-        self, info: MatrixInfo, data: int, scheduler: Scheduler, mode: Mode, swiglu: bool, exact: ExactSchedules | None
+        self,
+        info: MatrixInfo,
+        data: int,
+        scheduler: Scheduler,
+        mode: Mode,
+        epilogue: Epilogue,
+        exact: ExactSchedules | None,
     ) -> None: ...
     def schedule(self, tokens: int, has_bias: bool = False) -> Schedule: ...
     def ahead(self, tokens: int) -> Choice | None: ...
@@ -160,6 +173,8 @@ class Linear(_Multiplier):
         sources: int,
         source_tokens: int,
         is_settled: bool,
+        is_unsplit: bool,
+        scales: int,
         x: int,
         y: int,
         tokens: int,
@@ -207,11 +222,15 @@ class Choice:
 
 class Plan:
     decodes_ahead: bool
+    shapes: builtins.set[str]  # Those that have an entry, as in "palette 4096x4096".
     def __init__(self) -> None: ...
     def __len__(self) -> int: ...
     def set(self, matrix: MatrixInfo, tokens: int, choice: Choice) -> None: ...
 
 def slot_reserve_bytes(weights: int) -> int: ...
+def cache_folder() -> Path: ...
+def cached_plan_path(gpu_name: str) -> Path: ...
+def driver_version() -> int: ...
 def read_plan(path: _Path) -> Plan: ...
 def load_plan(cuda_index: int, path: _Path | None, warn: Callable[[str], object]) -> Plan: ...
 def candidate_choices(matrix: MatrixInfo, tokens: int, cuda_index: int) -> list[Choice]: ...

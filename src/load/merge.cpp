@@ -87,6 +87,6 @@ DenseMatrix read_merged(const TensorReader& reader, std::span<const std::size_t>
 
 Linear::Linear(const TensorReader& reader, std::span<const std::size_t> tensors, Layout layout, const Queue& queue,
                const LinearOptions& options)
-    : Linear(read_merged(reader, tensors, options.epilogue == Epilogue::swiglu, queue).view, layout, queue, options) {}
+    : Linear(read_merged(reader, tensors, is_gated(options.epilogue), queue).view, layout, queue, options) {}
 
 }  // namespace welter

@@ -214,7 +214,7 @@ std::string text_of(const Plan& plan) {
   return Json{{"version", version}, {"gpu", plan.gpu}, {"buckets", buckets}}.dump(2) + '\n';
 }
 
-std::optional<std::filesystem::path> cache_folder() {
+std::optional<std::filesystem::path> user_cache() {
   const char* cache = std::getenv("XDG_CACHE_HOME");
   if (cache != nullptr && cache[0] == '/') return cache;
   const char* home = std::getenv("HOME");
@@ -262,19 +262,23 @@ void write_plan(const Plan& plan, const fs::path& path) {
   }
 }
 
-std::filesystem::path cached_plan_path(const GpuProperties& gpu) {
-  const auto cache = cache_folder();
+std::filesystem::path cache_folder() {
+  const auto cache = user_cache();
   if (!cache) throw Error("there is no cache folder for plans: set HOME or XDG_CACHE_HOME, or name a file");
+  return *cache / "welter";
+}
+
+std::filesystem::path cached_plan_path(const GpuProperties& gpu) {
   std::string name = gpu.name;
   std::ranges::replace_if(
       name, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '-');
-  return *cache / "welter" / "plans" / (name + ".json");
+  return cache_folder() / "plans" / (name + ".json");
 }
 
 Plan load_plan(const GpuProperties& gpu, const std::optional<std::filesystem::path>& path,
                const std::function<void(const std::string&)>& warn) {
   std::error_code unreachable;
-  if (!path && !(cache_folder() && exists(cached_plan_path(gpu), unreachable))) return {gpu.name};
+  if (!path && !(user_cache() && exists(cached_plan_path(gpu), unreachable))) return {gpu.name};
   const std::filesystem::path file = path ? *path : cached_plan_path(gpu);
   Plan plan = read_plan(file);
   if (plan.gpu == gpu.name) return plan;

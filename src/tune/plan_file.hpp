@@ -12,6 +12,9 @@ namespace welter {
 /// Creates the folder if it is missing. The file is replaced whole or not at all.
 void write_plan(const Plan& plan, const std::filesystem::path& path);
 
+/// Welter's part of the user's cache folder. Throws if the environment names none.
+std::filesystem::path cache_folder();
+
 /// Where a GPU's plan lies in the user's cache folder.
 std::filesystem::path cached_plan_path(const GpuProperties& gpu);
 

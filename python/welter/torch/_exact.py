@@ -12,6 +12,7 @@ from torch import Tensor
 
 from welter import _core
 from welter.torch import native
+from welter.torch._orders import KeptOrders
 from welter.torch.matrix import Matrix
 
 CHECKED_OUTPUTS = 100_000
@@ -30,19 +31,24 @@ def check(matrix: Matrix, has_bias: bool, more_counts: Iterable[int] = ()) -> No
     """Compares our orders with PyTorch's for matrices of this shape, once for each token count. Synchronises."""
     table, info = matrix.exact_schedules(), matrix.info
     most = min(_MOST_TOKENS, math.isqrt(int(_MOST_OPERATIONS) // (info.out_features * info.in_features)))
-    usual = range(1, most + 1) if table.find(1, has_bias) is None else ()
-    unmatched = sorted({*usual, *(tokens for tokens in more_counts if table.find(tokens, has_bias) is None)})
-    if not unmatched or info.out_features < _MIN_OUT_FEATURES:
+    is_new = table.find(1, has_bias) is None
+    more = sorted({tokens for tokens in more_counts if tokens > most and table.find(tokens, has_bias) is None})
+    if not (is_new or more) or info.out_features < _MIN_OUT_FEATURES:
         return
-    found = dict.fromkeys(unmatched, 0)
     with torch.no_grad(), torch.autocast("cuda", enabled=False):
         probe = Probe(info.out_features, info.in_features, info.layout, has_bias, matrix.transposed, matrix.device)
-        for parts in range(1, _MOST_PARTS + 1):
-            if unmatched:
-                found |= dict.fromkeys(probe.counts_in_parts(parts, unmatched), parts)
-            unmatched = [tokens for tokens in unmatched if not found[tokens] and tokens <= _MOST_TOKENS_IN_PARTS]
+        found = _usual_orders(probe, KeptOrders(matrix, has_bias, most), most) if is_new else {}
+        found |= probe.search(more)
     for tokens, parts in found.items():
         table.set(tokens, has_bias, parts)
+
+
+def _usual_orders(probe: "Probe", kept: KeptOrders, most: int) -> dict[int, int]:
+    found = kept.read()
+    if not (found and probe.confirms(found)):
+        found = probe.search(range(1, most + 1))
+        kept.write(found)
+    return found
 
 
 class Probe:
@@ -79,6 +85,27 @@ class Probe:
         x = self._normal(tokens, self.weight.shape[1]).pow_(3)
         self._mirror(x, sign=1)
         return x
+
+    def search(self, token_counts: Iterable[int]) -> dict[int, int]:
+        """For each count, the number of parts in which PyTorch adds, or 0 if it adds in a way that we cannot."""
+        found = dict.fromkeys(token_counts, 0)
+        unmatched = list(found)
+        for parts in range(1, _MOST_PARTS + 1):
+            if unmatched:
+                found |= dict.fromkeys(self.counts_in_parts(parts, unmatched), parts)
+            unmatched = [tokens for tokens in unmatched if not found[tokens] and tokens <= _MOST_TOKENS_IN_PARTS]
+        return found
+
+    def confirms(self, found: dict[int, int]) -> bool:
+        """Tests an earlier search again, at both ends of each run of counts that have the same order.
+
+        That takes a few products, and shows a change of cuBLAS or of our kernels that the file's key cannot.
+        """
+        ends: dict[int, list[int]] = {}
+        for tokens, parts in found.items():
+            if parts and not found.get(tokens - 1) == parts == found.get(tokens + 1):
+                ends.setdefault(parts, []).append(tokens)
+        return all(sorted(self.counts_in_parts(parts, counts)) == counts for parts, counts in ends.items())
 
     def counts_in_parts(self, parts: int, token_counts: list[int]) -> list[int]:
         """The counts at which PyTorch adds as we do in so many parts. Our outputs are the same at every count."""

@@ -14,7 +14,7 @@ from torch import nn
 from welter import _core
 from welter.torch.matrix import Matrix, hooked
 from welter.torch.native import scheduler_on
-from welter.torch.plans import decoding_ahead, gpus_of, scratch_room, use_plan
+from welter.torch.plans import chosen_by_caller, decoding_ahead, gpus_of, scratch_room
 
 # A trial replays its step for about this long, and at least twice.
 _TRIAL_SECONDS = 0.01
@@ -43,28 +43,43 @@ def tune(
     gpus = gpus_of(model)
     if len(gpus) != 1:
         raise _core.Error(f"tuning needs a model whose packed weights are on one GPU, and these are on {len(gpus)}")
-    index = gpus[0].index
+    return search(gpus[0].index, model, step, tokens, seconds, plan, scratch_room(model), progress or show)
+
+
+def search(
+    index: int,
+    model: nn.Module,
+    step: Callable[[int], object],
+    tokens: Iterable[int],
+    seconds: float,
+    plan: str | os.PathLike[str] | None,
+    scratch_bytes: int,
+    progress: Callable[[str], object],
+) -> dict[str, Any]:
+    """`tune`, on the GPU of that index. Only `model`'s matrices may be decoded ahead."""
     scheduler = scheduler_on(index)
     before = scheduler.plan
     try:
-        with torch.cuda.device(index), torch.no_grad(), _Timer(model, step) as timer:
+        with torch.cuda.device(index), torch.no_grad(), _Timer(scheduler, model, step) as timer:
             steps = [(count, timer.warm_up(count)) for count in tokens]
-            report = json.loads(_core.tune(steps, index, timer, plan, seconds, scratch_room(model), progress or _show))
+            report = json.loads(_core.tune(steps, index, timer, plan, seconds, scratch_bytes, progress))
     finally:
         scheduler.plan = before
-    scheduler.plan = _core.load_plan(index, plan, _show)
+    scheduler.plan = _core.load_plan(index, plan, show)
+    if plan is not None:
+        chosen_by_caller.add(index)
     return report
 
 
-def _show(line: str) -> None:
+def show(line: str) -> None:
     print(line, file=sys.stderr)
 
 
 class _Timer:
     """Runs everything on a stream of its own, since the default one cannot be captured."""
 
-    def __init__(self, model: nn.Module, step: Callable[[int], object]) -> None:
-        self._model, self._step = model, step
+    def __init__(self, scheduler: _core.Scheduler, model: nn.Module, step: Callable[[int], object]) -> None:
+        self._scheduler, self._model, self._step = scheduler, model, step
         self._on_stream = torch.cuda.stream(torch.cuda.Stream())
         self._graph: torch.cuda.CUDAGraph | None = None
 
@@ -81,14 +96,14 @@ class _Timer:
         """Lets the step compile, and returns the matrices that it multiplies by this many tokens."""
         if tokens < 1:
             raise ValueError(f"token counts must be positive, not {tokens}")
-        use_plan(None)
+        self._scheduler.plan = _core.Plan()
         products: list[tuple[Matrix, int]] = []
         with hooked(lambda matrix, count, linear: products.append((matrix, count))):
             self._step(tokens)
-        return [matrix.info for matrix, count in dict.fromkeys(products) if count == tokens and matrix.mode == "fast"]
+        return [matrix.info for matrix, count in dict.fromkeys(products) if count == tokens and matrix.follows_plan]
 
     def __call__(self, plan: _core.Plan, tokens: int) -> float:
-        use_plan(plan)
+        self._scheduler.plan = plan
         # `torch.cuda.graph` would empty the allocator's cache each time. Each graph takes over the last one's memory.
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(None if self._graph is None else self._graph.pool(), capture_error_mode="relaxed")

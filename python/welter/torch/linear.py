@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from welter.torch import _exact
-from welter.torch.packer import Options, Packer, Weight, is_trainable
+from welter.torch.packer import Exact, Options, Packer, Weight, is_trainable
 from welter.torch.sharding import local_part
 from welter.torch.tensor import PackedTensor
 
@@ -26,12 +26,12 @@ class PackedLinear(nn.Linear):
 
     @classmethod
     def from_linear(
-        cls, linear: nn.Linear, layout: str = "palette", exact: bool = False, *, batch_invariant: bool = False
+        cls, linear: nn.Linear, layout: str = "palette", exact: Exact = None, *, batch_invariant: bool = False
     ) -> "PackedLinear":
         """A packed copy of `linear`, whose weight must be BF16, on the same device.
 
         `layout` is "palette", "huffman", "block", "dense", or "auto" for "palette" unless that gains nothing.
-        With `exact`, outputs equal `linear`'s bit for bit. With `batch_invariant`, they do not depend on the batch.
+        `exact` and `batch_invariant` are as for `compress`.
         """
         options = Options(layout, exact, batch_invariant=batch_invariant)
         if linear.weight.dtype != torch.bfloat16:
@@ -121,6 +121,6 @@ def check_exact_schedules(module: nn.Module, token_counts: Iterable[int] = ()) -
     """If `module` multiplies by an exact packed weight, finds the fused schedules that it may use."""
     weight, bias = local_part(module._parameters.get("weight")), module._parameters.get("bias")
     packing = weight._storage.packing if isinstance(weight, PackedTensor) else None
-    is_exact = packing is not None and packing.is_matrix and packing.mode == "exact"
+    is_exact = packing is not None and packing.is_matrix and packing.mode in ("exact", "auto")
     if is_exact and weight.is_cuda and not isinstance(module, nn.Embedding):
         _exact.check(weight._storage.matrix, bias is not None, token_counts)

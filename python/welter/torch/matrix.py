@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import logging
 import threading
 from collections.abc import Callable, Iterator
 
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from welter import _core
 from welter.torch.native import cuda_index, queue_on, scheduler_on
+
+_PROBED_ALIGNMENT_BYTES = 256
 
 _exact_schedules: dict[object, _core.ExactSchedules] = collections.defaultdict(_core.ExactSchedules)
 
@@ -25,6 +28,7 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
+_has_noted_fast_order = False
 
 
 class Matrix:
@@ -33,34 +37,51 @@ class Matrix:
     def __init__(
         self, address: int, info: _core.MatrixInfo, device: torch.device, mode: str, transposed: bool = False
     ) -> None:
-        """`transposed` says that the BF16 model holds the weight as in_features x out_features."""
+        """`mode` is a `_core.Mode`, or "auto", which is "exact" where a fused kernel can be and "fast" elsewhere.
+
+        `transposed` says that the BF16 model holds the weight as in_features x out_features.
+        """
         self.address, self.info, self.device, self.mode, self.transposed = address, info, device, mode, transposed
         self._rows, self._width = info.out_features, info.in_features
         self._blas_settings: object = None
+        self._first_mode = "exact" if mode == "auto" else mode
+        self._linears: dict[tuple[str, str], _core.Linear] = {}
 
     @functools.cached_property
     def index(self) -> int:
         return cuda_index(self.device)
 
+    @property
+    def follows_plan(self) -> bool:
+        return self.mode in ("fast", "auto")
+
     @functools.cached_property
+    def _can_follow_experts(self) -> bool:
+        """Whether a grouped product takes scales and an engine's rounding of SwiGLU."""
+        return self.index < 0 or (self.info.layout == "palette" and _core.gpu_capability(self.index) == 90)
+
+    @property
     def linear(self) -> _core.Linear:
-        return self._linear(swiglu=False)
+        return self._linear(self._first_mode, "none")
 
-    @functools.cached_property
-    def _gated(self) -> _core.Linear:
-        return self._linear(swiglu=True)
-
-    def _linear(self, swiglu: bool) -> _core.Linear:
-        exact = self.exact_schedules() if self.mode == "exact" else None
-        return _core.Linear(self.info, self.address, scheduler_on(self.index), _core.Mode[self.mode], swiglu, exact)
+    def _linear(self, mode: str, epilogue: str) -> _core.Linear:
+        if (linear := self._linears.get((mode, epilogue))) is None:
+            how = _core.Mode[mode], _core.Epilogue[epilogue], self.exact_schedules() if mode == "exact" else None
+            linear = self._linears[mode, epilogue] = _core.Linear(
+                self.info, self.address, scheduler_on(self.index), *how
+            )
+        return linear
 
     def exact_schedules(self) -> _core.ExactSchedules:
         """The table of all matrices for which PyTorch, as it is set now, would choose the same algorithms."""
-        settings = _blas_settings()
+        settings = blas_settings()
         return _exact_schedules[self.index, self.info.layout, self._rows, self._width, self.transposed, settings]
 
-    def multiply(self, x: Tensor, bias: Tensor | None = None, swiglu: bool = False) -> Tensor:
-        """x Wᵀ + bias or, with `swiglu`, silu(gate) * up of its alternating columns."""
+    def multiply(self, x: Tensor, bias: Tensor | None = None, swiglu: bool = False, rounding: str = "swiglu") -> Tensor:
+        """x Wᵀ + bias or, with `swiglu`, silu(gate) * up of its alternating columns.
+
+        `rounding` names the `_core.Epilogue` of that SwiGLU.
+        """
         shape, width = x.shape, self._width
         if x.dtype is not torch.bfloat16 or not shape or shape[-1] != width or x.device != self.device:
             self._refuse(x)
@@ -73,15 +94,25 @@ class Matrix:
                 )
             contiguous_bias = bias.contiguous()
             bias_address = contiguous_bias.data_ptr()
-        if self.mode == "exact":
-            if not x.is_contiguous() or x.dim() == 1 or not (bias is None or bias.is_contiguous()):
+        if self._first_mode == "exact":
+            is_irregular = not x.is_contiguous() or x.dim() == 1 or not (bias is None or bias.is_contiguous())
+            if is_irregular and self.mode == "exact":
                 return self._multiply_in_pytorch(x, bias)
-            if (settings := _blas_settings()) != self._blas_settings:
-                self.linear, self._blas_settings = self._linear(swiglu=False), settings
+            if self.mode == "auto" and self.index >= 0 and (is_irregular or x.data_ptr() % _PROBED_ALIGNMENT_BYTES):
+                # PyTorch most likely adds as it would for a contiguous copy, but no probe has shown that.
+                note_fast_order("a strided or unaligned input")
+                x = x.clone(memory_format=torch.contiguous_format)
+            if (settings := blas_settings()) != self._blas_settings:
+                self._linears, self._blas_settings = {}, settings
 
         tokens = x.numel() // width
         rows, stride = (x, width) if x.is_contiguous() else _as_rows(x, width)
-        linear, address = self._gated if swiglu else self.linear, rows.data_ptr()
+        address, epilogue = rows.data_ptr(), rounding if swiglu else "none"
+        linear = self._linear(self._first_mode, epilogue)
+        if self.mode == "auto" and linear.workspace_bytes(address, tokens, stride, bias_address) is None:
+            if tokens:
+                note_fast_order(f"{tokens} tokens times a {self._rows}x{width} matrix on {self.device}")
+            linear = self._linear("fast", epilogue)
         runner: _core.Linear | _core.LayerInPass = linear
         for hook in _thread.hooks:
             runner = hook(self, tokens, linear) or runner
@@ -99,11 +130,19 @@ class Matrix:
         return y
 
     def multiply_grouped(
-        self, x: Tensor, token_ends: Tensor, swiglu: bool = False, sources: Tensor | None = None, settled: bool = False
+        self,
+        x: Tensor,
+        token_ends: Tensor,
+        swiglu: bool = False,
+        sources: Tensor | None = None,
+        settled: bool = False,
+        unsplit: bool = False,
+        scales: Tensor | None = None,
+        rounding: str = "swiglu",
     ) -> Tensor:
         """The tokens up to `token_ends[e]` meet expert e. Those past the last end are left unwritten.
 
-        `sources` and `settled` are as in `Routing` of `product.hpp`.
+        `sources`, `settled`, `unsplit` and `scales` are as in `Routing` of `product.hpp`.
         """
         if x.dtype is not torch.bfloat16 or x.shape[1:] != (self._width,) or x.device != self.device:
             self._refuse(x)
@@ -115,13 +154,22 @@ class Matrix:
         settled, token_ends = settled and token_ends.is_contiguous(), token_ends.contiguous()
         sources = None if sources is None else sources.contiguous()
         y = x.new_empty((x if sources is None else sources).shape[0], self._rows // experts // (2 if swiglu else 1))
+        if scales is not None and (scales.dtype, scales.device, scales.shape) != (torch.float32, x.device, y.shape[:1]):
+            raise RuntimeError(f"scales must be one torch.float32 on {x.device} for each of {len(y)} tokens")
+        if self.mode == "auto" and (unsplit or rounding != "swiglu") and not self._can_follow_experts:
+            y = self.multiply_grouped(x, token_ends, swiglu, sources, settled)
+            return y if scales is None else (y * scales.unsqueeze(1)).to(y.dtype)
+        scales = None if scales is None else scales.contiguous()
+        if self.mode == "auto" and not (unsplit and x.is_cuda):
+            note_fast_order(f"{self.info.layout} experts on {self.device}")
         x, stride = _as_rows(x, self._width)
         if stride % 8 or x.data_ptr() % 16:
             stride = -(-self._width // 8) * 8
             x = x.new_empty(len(x), stride)[:, : self._width].copy_(x)
         routing = token_ends.data_ptr(), experts, 0 if sources is None else sources.data_ptr(), x.shape[0], settled
-        linear, queue = self._gated if swiglu else self.linear, queue_on(self.device)
-        linear.multiply_grouped(*routing, x.data_ptr(), y.data_ptr(), y.shape[0], stride, queue)
+        order = unsplit, 0 if scales is None else scales.data_ptr()
+        linear = self._linear("fast" if self.mode == "auto" else self.mode, rounding if swiglu else "none")
+        linear.multiply_grouped(*routing, *order, x.data_ptr(), y.data_ptr(), y.shape[0], stride, queue_on(self.device))
         return y
 
     def gather_rows(self, rows: Tensor) -> Tensor:
@@ -167,6 +215,18 @@ def hooked(hook: Hook) -> Iterator[None]:
         hooks.remove(hook)
 
 
+def note_fast_order(products: str) -> None:
+    """Says, once in a process, that `exact="auto"` has met a product whose BF16 order it does not know."""
+    global _has_noted_fast_order
+    if not _has_noted_fast_order:
+        _has_noted_fast_order = True
+        logging.getLogger("welter").warning(
+            "Welter has no fused kernel that is known to add in BF16's order for %s. Such products stay fast, so "
+            "outputs may differ from BF16's. exact=True rules that out. This is said once.",
+            products,
+        )
+
+
 def _is_index(index: Tensor, x: Tensor) -> bool:
     return index.dtype == torch.int32 and index.dim() == 1 and index.device == x.device
 
@@ -177,5 +237,5 @@ def _as_rows(x: Tensor, width: int) -> tuple[Tensor, int]:
     return (x, x.stride(0)) if x.stride(1) == 1 and x.stride(0) >= width else (x.contiguous(), width)
 
 
-def _blas_settings() -> tuple[object, ...]:
+def blas_settings() -> tuple[object, ...]:
     return torch._C._get_cublas_allow_bf16_reduced_precision_reduction(), torch._C._get_blas_preferred_backend()

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from welter.torch import merge, stored
 from welter.torch._budget import BYTES_PER_WEIGHT, held_weights
 from welter.torch.files import StoredTensor
+from welter.torch.first_load import tune_first_load
 from welter.torch.linear import PackedLinear, check_exact_schedules
-from welter.torch.packer import Merge, Options, Packer, Weight
+from welter.torch.packer import Exact, Merge, Options, Packer, Weight
 from welter.torch.sharding import check_sharding, is_sharded, local_part, sharded_like
 from welter.torch.tensor import PackedTensor
 from welter.torch.training import thaw_when_replaced
@@ -160,6 +161,7 @@ class ModelPacker:
             merge.join(candidate)
         warm_up(self.model, ())
         self._packer.finish(self.model)
+        tune_first_load(self.model)
         _log_summary(self.model, self.options, was_asked)
 
     def _packs(self, weight: Tensor) -> bool:
@@ -200,7 +202,7 @@ class ModelPacker:
 def compress(
     model: ModuleT,
     layout: str = "auto",
-    exact: bool = False,
+    exact: Exact = None,
     only: str | Iterable[str] | None = None,
     *,
     merge: bool = False,
@@ -219,7 +221,8 @@ def compress(
     Args:
         layout: "palette" (about 12 bits), "huffman" (about 11), "block" (the reference design), "dense" to unpack,
             or "auto" for "palette". A weight that the layout would not shrink stays as it is.
-        exact: Make outputs equal the BF16 model's bit for bit.
+        exact: True makes outputs equal the BF16 model's bit for bit. "auto" does so wherever a fused kernel can, and
+            elsewhere takes the fastest order of sums. False, the default, always takes the fastest.
         only: Globs for the names of the modules or parameters to pack, such as "*.mlp.*".
         merge: Run q, k and v as one product, and gate and up as another.
         host_experts: Keep experts' weights in pinned host memory, from which the GPU reads the routed ones.
@@ -246,9 +249,10 @@ def compress(
 
 
 def warm_up(model: nn.Module, tokens: Iterable[int]) -> None:
-    """Lets an `exact=True` model use fused kernels at these token counts, wherever they match PyTorch on its GPU.
+    """Lets a model with `exact` use fused kernels at these token counts, wherever they match PyTorch on its GPU.
 
-    Loading does this for every count up to a few thousand. Any other is decoded and multiplied by PyTorch.
+    Loading does this for every count up to a few thousand. At any other, `exact=True` decodes the
+    weight for PyTorch, and "auto" takes the fastest order.
     """
     token_counts = list(tokens)
     if any(count < 1 for count in token_counts):

@@ -46,7 +46,7 @@ def _infer_product(x: Tensor, handle: Tensor, operand: Tensor | None, out_featur
 
 
 def _infer_grouped(
-    x: Tensor, handle: Tensor, ends: Tensor, out_features: int, swiglu: bool, sources: Tensor | None = None, *_: bool
+    x: Tensor, handle: Tensor, ends: Tensor, out_features: int, swiglu: bool, sources: Tensor | None = None, *_: Any
 ) -> Tensor:
     return x.new_empty(((x if sources is None else sources).shape[0], out_features))
 
@@ -58,7 +58,7 @@ linear = define(
 )
 grouped_linear = define(
     "grouped_linear(Tensor x, Tensor handle, Tensor token_ends, int out_features, bool swiglu, Tensor? sources=None, "
-    "bool is_settled=False) -> Tensor",
+    "bool is_settled=False, bool is_unsplit=False, Tensor? scales=None) -> Tensor",
     lambda x, handle, token_ends, out_features, *how: matrix_of(handle).multiply_grouped(x, token_ends, *how),
     _infer_grouped,
 )

@@ -9,7 +9,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +22,16 @@ from welter.torch.plans import follow_plan
 from welter.torch.storage import Packing, Storage
 from welter.torch.tensor import PackedTensor, pack
 
+Exact = bool | Literal["auto"] | None
+DEFAULT_EXACT: Exact = False  # What None means, unless another option rules it out.
+
 
 @dataclass(frozen=True)
 class Options:
     """The arguments of `compress`, checked."""
 
     layout: str = "auto"
-    exact: bool = False
+    exact: Exact = None
     only: str | Iterable[str] | None = None
     merge: bool = False
     host_experts: bool = False
@@ -42,11 +45,15 @@ class Options:
     def __post_init__(self) -> None:
         if self.layout != "auto" and self.layout not in _core.LAYOUTS:
             raise ValueError(f"unknown layout {self.layout!r}: choose auto, {', '.join(_core.LAYOUTS)}")
+        if self.exact not in (None, True, False, "auto"):
+            raise ValueError(f'exact must be True, False or "auto", not {self.exact!r}')
         if self.exact and self.merge:
-            raise ValueError("exact=True rules out merge=True: a merged product adds in another order")
+            raise ValueError(f"exact={self.exact!r} rules out merge=True: a merged product adds in another order")
         if self.exact and self.batch_invariant:
-            raise ValueError("exact=True rules out batch_invariant=True: BF16's own outputs depend on the batch")
-        if self.mode != "fast" and (self.plan is not None or self.decode_ahead):
+            raise ValueError(f"exact={self.exact!r} rules out batch_invariant=True: BF16's outputs depend on the batch")
+        if self.mode == "auto" and self.decode_ahead:
+            raise ValueError("exact='auto' rules out decode_ahead=True: a pass adds in another order")
+        if self.mode not in ("fast", "auto") and (self.plan is not None or self.decode_ahead):
             raise ValueError(f"{self.mode}=True rules out plan= and decode_ahead=True: such products follow no plan")
         if self.memory_bytes is not None and self.layout != "auto" and not self.offload:
             raise ValueError(f"memory= chooses the layouts itself, so layout must be 'auto', not {self.layout!r}")
@@ -61,7 +68,10 @@ class Options:
 
     @property
     def mode(self) -> str:
-        return "exact" if self.exact else "batch_invariant" if self.batch_invariant else "fast"
+        if self.batch_invariant:
+            return "batch_invariant"
+        exact = DEFAULT_EXACT if self.exact is None and not (self.merge or self.decode_ahead) else self.exact
+        return "auto" if exact == "auto" else "exact" if exact else "fast"
 
     @property
     def memory_bytes(self) -> int | None:
@@ -215,7 +225,7 @@ class Packer:
                 size = sum(math.prod(self._weights[each].shape) for each in matrix.names) * weight.value_bytes // 2
                 # Stored values are decoded whole, even to look up a row or to use one expert.
                 is_stored = name in self._stored and self.options.packs_all
-                is_routed = len(weight.shape) == 3 and not (is_stored or self.options.exact)
+                is_routed = len(weight.shape) == 3 and not (is_stored or self.options.mode == "exact")
                 claims[matrix.names] = Claim(size, weight.is_multiplied or is_stored, is_routed, is_stored)
         return claims
 

@@ -18,6 +18,8 @@ from welter.torch.sharding import local_part
 from welter.torch.storage import Storage
 from welter.torch.tensor import PackedTensor
 
+chosen_by_caller: set[int] = set()  # The GPUs that the caller has taken off their cached plan.
+
 
 def use_plan(plan: str | os.PathLike[str] | _core.Plan | None, device: str | int | torch.device = "cuda") -> None:
     """Has every later product on a GPU, in any model, follow the plan in this file; with None, the built-in rule.
@@ -30,6 +32,7 @@ def use_plan(plan: str | os.PathLike[str] | _core.Plan | None, device: str | int
         if isinstance(plan, str | os.PathLike):
             plan = _core.load_plan(index, plan, warnings.warn)
         scheduler_on(index).plan = _core.Plan() if plan is None else plan
+        chosen_by_caller.add(index)
     elif isinstance(plan, str | os.PathLike):
         _core.read_plan(plan)
         warnings.warn(f"ignoring the plan {os.fspath(plan)!r}: only a GPU follows one", stacklevel=2)

@@ -36,6 +36,12 @@ class Routing:
         spare_last = torch.where(self._places < 0, count, self._places).flatten().long()
         return values.new_zeros(count + 1, *values.shape[1:]).index_copy(0, spare_last, values)[:count]
 
+    def scales(self, weights: Tensor) -> Tensor:
+        """Each row's weight in FP32, for a grouped product. Rows that no expert here takes are left unwritten."""
+        # The kernel that spreads tokens only moves bits, and unlike PyTorch's indexing it takes part in PDL.
+        halves = weights.float().expand(self._places.shape).contiguous().view(-1, 1).view(torch.bfloat16)
+        return _spread_tokens(halves, self._places.view(-1, 1)).view(torch.float32).view(-1)
+
     def add_bias(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         return rows if bias is None else rows + bias[self.expert_of_row()]
 

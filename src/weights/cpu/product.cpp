@@ -50,9 +50,10 @@ float row_sum(const Line& accumulators, int row) {
 float rounded(float value) { return to_float(to_bf16(value)); }
 
 /// Adds the bias to one token's accumulators for one row tile, and writes those that are among the rows asked for.
-void write_outputs(const Line* accumulators, int row_tile, int first_row, int rows, const Product& product, Bf16* y) {
+void write_outputs(const Line* accumulators, int row_tile, int first_row, int rows, const Product& product, float scale,
+                   Bf16* y) {
   const auto output = [&](int row) {
-    const float sum = row_sum(accumulators[row % kTileRows / 2], row % 2);
+    const float sum = row_sum(accumulators[row % kTileRows / 2], row % 2) * scale;
     return product.bias != nullptr ? sum + to_float(product.bias[row]) : sum;
   };
   const int begin = std::max(first_row, row_tile * kTileRows);
@@ -61,10 +62,11 @@ void write_outputs(const Line* accumulators, int row_tile, int first_row, int ro
     for (int row = begin; row < end; ++row) y[row - first_row] = to_bf16(output(row));
     return;
   }
-  // This rounds wherever separate BF16 operations would round.
   for (int row = begin; row < end; row += 2) {
     const float gate = rounded(output(row));
-    y[(row - first_row) / 2] = to_bf16(rounded(gate / (1 + std::exp(-gate))) * rounded(output(row + 1)));
+    const float silu = gate / (1 + std::exp(-gate));
+    const float factor = product.epilogue == Epilogue::swiglu_compiled ? silu : rounded(silu);
+    y[(row - first_row) / 2] = to_bf16(factor * rounded(output(row + 1)));
   }
 }
 
@@ -84,7 +86,7 @@ void arrange_tokens(const layout::Geometry& geometry, const Product& product, Li
 
 /// The product for at most kMostTokens, whose activations have been arranged.
 void multiply_batch(const layout::Sections& matrix, int first_row, int rows, const Product& product,
-                    const Line* activations, int threads, const Kernels& kernels) {
+                    const Line* activations, int threads, const Kernels& kernels, const float* scales) {
   const auto tokens = static_cast<int>(product.tokens);
   const int first_tile = first_row / kTileRows;
   const int end_tile = ceil_div(first_row + rows, kTileRows);
@@ -100,7 +102,8 @@ void multiply_batch(const layout::Sections& matrix, int first_row, int rows, con
     kernels.multiply(band, {tokens, activations, accumulators});
     for (int tile = row_tile; tile < row_tile + band.row_tiles; ++tile) {
       for (std::int64_t token = 0; token < tokens; ++token, accumulators += kTilePairs) {
-        write_outputs(accumulators, tile, first_row, rows, product, product.y + token * product.y_stride);
+        const float scale = scales != nullptr ? scales[token] : 1;
+        write_outputs(accumulators, tile, first_row, rows, product, scale, product.y + token * product.y_stride);
       }
     }
   }
@@ -109,7 +112,7 @@ void multiply_batch(const layout::Sections& matrix, int first_row, int rows, con
 }  // namespace
 
 void multiply(const layout::Sections& matrix, int first_row, int rows, const Product& product, const Queue& queue,
-              const Kernels& kernels) {
+              const Kernels& kernels, const float* scales) {
   const std::int64_t token_lines = std::int64_t{matrix.geometry.column_tiles()} * kTileLines;
   const std::int64_t affordable = kMostActivationBytes / (token_lines * std::int64_t{sizeof(Line)});
   const std::int64_t batch_tokens = std::min(product.tokens, std::clamp<std::int64_t>(affordable, 1, kMostTokens));
@@ -124,7 +127,8 @@ void multiply(const layout::Sections& matrix, int first_row, int rows, const Pro
     batch.y += first_token * product.y_stride;
     batch.tokens = std::min(batch_tokens, product.tokens - first_token);
     arrange_tokens(matrix.geometry, batch, activations.get(), threads);
-    multiply_batch(matrix, first_row, rows, batch, activations.get(), threads, kernels);
+    multiply_batch(matrix, first_row, rows, batch, activations.get(), threads, kernels,
+                   scales != nullptr ? scales + first_token : nullptr);
   }
 }
 

@@ -75,8 +75,18 @@ void copy_rows(const RowMap& map, const Queue& queue) {
   launch(copy_rows_kernel(), element_shape(map.rows * map.to_columns), queue, map);
 }
 
-void apply_swiglu(const RowMap& map, const Queue& queue) {
-  launch(swiglu_kernel(), element_shape(map.rows * map.to_columns), queue, map);
+void apply_swiglu(Epilogue epilogue, const RowMap& map, const Queue& queue) {
+  if (epilogue == Epilogue::swiglu)
+    return launch(swiglu_kernel(), element_shape(map.rows * map.to_columns), queue, map);
+  constexpr std::int64_t kMostBlockRows = 1024;
+  // The gates and ups are a contiguous part of a workspace, so they are aligned whenever the outputs are.
+  const bool wide = map.to_columns % kWideSwigluOutputs == 0 && map.to_stride % kWideSwigluOutputs == 0 &&
+                    reinterpret_cast<std::uintptr_t>(map.to) % (kWideSwigluOutputs * sizeof(Bf16)) == 0;
+  const auto kernel = following_swiglu_kernel(wide);
+  const dim3 grid(blocks_for(map.to_columns / (wide ? kWideSwigluOutputs : 1), kElementThreads),
+                  blocks_for(map.rows, 1, kMostBlockRows));
+  launch(kernel, {.grid = grid, .threads = kElementThreads, .pdl = takes_pdl(kernel, queue.device)}, queue, map,
+         epilogue);
 }
 
 }  // namespace welter::cuda

@@ -12,6 +12,6 @@ const layout::Backend& backend();
 void copy_rows(const RowMap& map, const Queue& queue);
 
 /// Turns each pair of a gate and an up value in `from`, which must be aligned to 4 bytes, into one output.
-void apply_swiglu(const RowMap& map, const Queue& queue);
+void apply_swiglu(Epilogue epilogue, const RowMap& map, const Queue& queue);
 
 }  // namespace welter::cuda

@@ -3,6 +3,7 @@
 
 #include "base/cuda/kernel_pointer.hpp"
 #include "weights/layout/backend.hpp"
+#include "welter/product.hpp"
 
 namespace welter::cuda {
 
@@ -39,5 +40,10 @@ inline constexpr int kElementThreads = 256;
 GatherKernel gather_rows_kernel(Layout layout);
 KernelPointer<RowMap> copy_rows_kernel();
 KernelPointer<RowMap> swiglu_kernel();
+
+/// For `swiglu_eager` and `swiglu_compiled`. The grid's x covers a row, with one output or a wide piece to a thread.
+/// Its y may have any size.
+inline constexpr int kWideSwigluOutputs = 4;
+KernelPointer<RowMap, Epilogue> following_swiglu_kernel(bool wide);
 
 }  // namespace welter::cuda

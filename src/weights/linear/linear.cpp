@@ -114,7 +114,7 @@ Linear::Linear(const PackedView& matrix, Device device, LinearOptions options)
     throw Error(fmt::format("the plan is on device {} and the matrix on device {}",
                             options_.scheduler->device().cuda_index, device.cuda_index));
   }
-  if (options_.epilogue == Epilogue::swiglu && info().out_features % 2 != 0) {
+  if (is_gated(options_.epilogue) && info().out_features % 2 != 0) {
     throw Error(fmt::format("SwiGLU needs gate and up rows in pairs, but the matrix has {} rows", info().out_features));
   }
 }
@@ -127,9 +127,7 @@ Linear::Linear(const std::shared_ptr<const PackedMatrix>& owned, Device device, 
 Linear::Linear(const DenseView& weights, Layout layout, const Queue& queue, LinearOptions options)
     : Linear(packed(weights, layout, queue), queue.device, std::move(options)) {}
 
-std::int64_t Linear::out_features() const {
-  return info().out_features / (options_.epilogue == Epilogue::swiglu ? 2 : 1);
-}
+std::int64_t Linear::out_features() const { return info().out_features / (is_gated(options_.epilogue) ? 2 : 1); }
 
 Product Linear::completed(Product product) const {
   product.epilogue = options_.epilogue;

@@ -7,6 +7,7 @@
 
 #include "weights/cpu/product.hpp"
 #include "weights/cuda/backend.hpp"
+#include "weights/cuda/sm90/widths.hpp"
 #include "weights/linear/cublas.hpp"
 #include "weights/matrix/backend.hpp"
 #include "weights/matrix/decode.hpp"
@@ -28,7 +29,7 @@ void check_tokens(std::int64_t tokens) {
 /// Returns the product with its strides filled in. `rows` is the height of one group.
 Product checked(const MatrixInfo& matrix, std::int64_t rows, Product product, std::int64_t source_tokens = 0) {
   check_tokens(product.tokens);
-  if (product.epilogue == Epilogue::swiglu && rows % 2 != 0) {
+  if (is_gated(product.epilogue) && rows % 2 != 0) {
     throw Error(fmt::format("SwiGLU needs gate and up rows in pairs, but the matrix has {} rows", rows));
   }
   const std::int64_t width = cuda::output_width(rows, product.epilogue);
@@ -59,21 +60,14 @@ std::uint64_t new_nonce() {
   return random() | 1;
 }
 
-void run_cublas(const DenseView& weights, const Product& product, Bf16* staging, std::span<std::byte> workspace,
-                const Queue& queue) {
-  if constexpr (cuda::kBuilt) {
-    if (product.epilogue == Epilogue::none) return cublas_multiply(weights, product, workspace, queue);
-    const Product ungated{product.x, staging, product.tokens, product.bias, product.x_stride, weights.out_features};
-    cublas_multiply(weights, ungated, workspace, queue);
-    cuda::apply_swiglu(
-        {staging, weights.out_features, product.y, product.y_stride, product.tokens, weights.out_features / 2}, queue);
-  }
+bool has_following_kernel(Layout multiplied, const Schedule& schedule, bool is_grouped) {
+  return schedule.kernel == Kernel::wgmma && cuda::has_following_kernel(multiplied, schedule.tile_tokens, is_grouped);
 }
 
 /// `product` has its strides filled in, and every token of its x starts on a 16-byte boundary.
 void run_fused(const layout::Sections& matrix, const Product& product, const cuda::Groups& groups,
-               const Schedule& schedule, const LaunchConfig& config, std::span<std::byte> workspace,
-               const Queue& queue) {
+               const Schedule& schedule, const LaunchConfig& config, std::span<std::byte> workspace, const Queue& queue,
+               const float* scales = nullptr) {
   cuda::GemmArguments arguments{.matrix = matrix,
                                 .x = product.x,
                                 .x_stride = round_up(product.x_stride, kVectorValues),
@@ -82,7 +76,8 @@ void run_fused(const layout::Sections& matrix, const Product& product, const cud
                                 .groups = groups,
                                 .partition = config.partition,
                                 .shared = config.shared,
-                                .partials = reinterpret_cast<float*>(workspace.data())};
+                                .partials = reinterpret_cast<float*>(workspace.data()),
+                                .scales = scales};
   if (config.flag_bytes > 0) {
     arguments.flags = reinterpret_cast<std::uint64_t*>(workspace.data() + config.partial_bytes);
     arguments.nonce = new_nonce();
@@ -130,7 +125,8 @@ void run_routed_on_cpu(const layout::Sections& experts, const Routing& routing, 
       part.x = gathered.data();
       part.x_stride = width;
     }
-    cpu::multiply(experts, expert * rows, rows, part, queue);
+    const float* scales = routing.scales != nullptr ? routing.scales + first_token : nullptr;
+    cpu::multiply(experts, expert * rows, rows, part, queue, cpu::best_kernels(), scales);
   }
 }
 
@@ -153,16 +149,22 @@ ScheduledProduct::ScheduledProduct(const MatrixInfo& matrix, std::int64_t tokens
   kernel_bytes_ = config_.workspace_bytes();
 }
 
-// A workspace holds the scratch, then a staging buffer, and then what the kernel itself needs. cuBLAS stages its output
-// for SwiGLU. A fused kernel stages an input that its vector loads could not read.
-std::size_t ScheduledProduct::staging_bytes(const Product& complete) const {
-  std::int64_t width = 0;
-  if (schedule_.pipeline == Pipeline::full_decode) {
-    if (complete.epilogue == Epilogue::swiglu) width = matrix_.out_features;
-  } else if (!is_vector_aligned(complete)) {
-    width = round_up(matrix_.in_features, kVectorValues);
-  }
-  return round_up(complete.tokens * width * sizeof(Bf16), kWorkspaceAlignment);
+// A workspace holds the scratch, then the staging buffers for x and for y, and then what the kernel itself needs.
+
+/// A fused kernel stages an input that its vector loads could not read.
+std::size_t ScheduledProduct::staged_x_bytes(const Product& complete) const {
+  if (schedule_.pipeline == Pipeline::full_decode || is_vector_aligned(complete)) return 0;
+  return round_up(complete.tokens * round_up(matrix_.in_features, kVectorValues) * sizeof(Bf16), kWorkspaceAlignment);
+}
+
+/// Gates and ups are staged for a separate pass if the kernel that multiplies lacks this SwiGLU, as cuBLAS does.
+std::size_t ScheduledProduct::staged_y_bytes(const Product& complete) const {
+  const bool is_separate =
+      schedule_.pipeline == Pipeline::full_decode
+          ? is_gated(complete.epilogue)
+          : cuda::follows_engine(complete.epilogue) &&
+                !has_following_kernel(multiplied_layout(matrix_.layout, schedule_.pipeline), schedule_, false);
+  return is_separate ? round_up(complete.tokens * matrix_.out_features * sizeof(Bf16), kWorkspaceAlignment) : 0;
 }
 
 std::size_t ScheduledProduct::workspace_bytes(const Product& product) const {
@@ -170,7 +172,9 @@ std::size_t ScheduledProduct::workspace_bytes(const Product& product) const {
 }
 
 std::size_t ScheduledProduct::prepared_workspace_bytes(const Product& product) const {
-  return runs_on_gpu_ ? staging_bytes(checked(matrix_, matrix_.out_features, product)) + kernel_bytes_ : 0;
+  if (!runs_on_gpu_) return 0;
+  const Product complete = checked(matrix_, matrix_.out_features, product);
+  return staged_x_bytes(complete) + staged_y_bytes(complete) + kernel_bytes_;
 }
 
 void ScheduledProduct::multiply(const std::byte* packed, const Product& product, std::span<std::byte> workspace,
@@ -185,30 +189,39 @@ void ScheduledProduct::multiply(const std::byte* packed, const Product& product,
 void ScheduledProduct::multiply_prepared(const std::byte* packed, std::span<const std::byte> scratch,
                                          const Product& product, std::span<std::byte> workspace,
                                          const Queue& queue) const {
-  Product complete = checked(matrix_, matrix_.out_features, product);
+  const Product complete = checked(matrix_, matrix_.out_features, product);
   if (complete.tokens == 0) return;
   layout::Sections sections = layout::sections_of({matrix_, packed});
   const int rows = sections.geometry.out_features;
   if (!runs_on_gpu_) return cpu::multiply(sections, 0, rows, complete, queue);
 
-  const std::size_t staged_bytes = staging_bytes(complete);
+  const std::size_t x_bytes = staged_x_bytes(complete);
+  const std::size_t y_bytes = staged_y_bytes(complete);
   check_memory(scratch, scratch_bytes_, "scratch");
-  check_memory(workspace, staged_bytes + kernel_bytes_, "workspace");
-  auto* staging = reinterpret_cast<Bf16*>(workspace.data());
-  workspace = workspace.subspan(staged_bytes, kernel_bytes_);
+  check_memory(workspace, x_bytes + y_bytes + kernel_bytes_, "workspace");
+  auto* staged_x = reinterpret_cast<Bf16*>(workspace.data());
+  auto* staged_y = reinterpret_cast<Bf16*>(workspace.data() + x_bytes);
+  workspace = workspace.subspan(x_bytes + y_bytes, kernel_bytes_);
+  Product first =
+      y_bytes > 0 ? Product{complete.x, staged_y, complete.tokens, complete.bias, complete.x_stride, rows} : complete;
+  if (x_bytes > 0) first = with_aligned_input(first, matrix_.in_features, staged_x, queue);
+
   if (schedule_.pipeline == Pipeline::full_decode) {
     const DenseView weights{reinterpret_cast<const Bf16*>(scratch.data()), rows, matrix_.in_features};
-    return run_cublas(weights, complete, staging, workspace, queue);
+    if constexpr (cuda::kBuilt) cublas_multiply(weights, first, workspace, queue);
+  } else {
+    Schedule launch = schedule_;
+    if (schedule_.pipeline != Pipeline::direct) {
+      sections.layout = multiplied_layout(matrix_.layout, schedule_.pipeline);
+      sections.codes = scratch.data();
+      launch.pdl = false;  // The previous kernel may be the one that writes the scratch.
+    }
+    run_fused(sections, first, {.rows = rows}, launch, config_, workspace, queue);
   }
-
-  Schedule launch = schedule_;
-  if (schedule_.pipeline != Pipeline::direct) {
-    sections.layout = multiplied_layout(matrix_.layout, schedule_.pipeline);
-    sections.codes = scratch.data();
-    launch.pdl = false;  // The previous kernel may be the one that writes the scratch.
+  if constexpr (cuda::kBuilt) {
+    const cuda::RowMap gating{staged_y, rows, complete.y, complete.y_stride, complete.tokens, rows / 2};
+    if (y_bytes > 0) cuda::apply_swiglu(complete.epilogue, gating, queue);
   }
-  if (staged_bytes > 0) complete = with_aligned_input(complete, matrix_.in_features, staging, queue);
-  run_fused(sections, complete, {.rows = rows}, launch, config_, workspace, queue);
 }
 
 std::size_t workspace_bytes(const MatrixInfo& matrix, const Product& product, const Schedule& schedule, Device device) {
@@ -247,6 +260,9 @@ void multiply_routed(const PackedView& experts, const Routing& routing, const Pr
     throw Error(fmt::format("experts cannot take their input from {} tokens that are {} values apart", source_tokens,
                             complete.x_stride));
   }
+  if (routing.scales != nullptr && (!routing.is_unsplit || is_gated(complete.epilogue))) {
+    throw Error("only an unsplit grouped product without SwiGLU takes scales");
+  }
   const layout::Sections sections = layout::sections_of(experts);
   if (!queue.device.is_cuda()) return run_routed_on_cpu(sections, routing, complete, queue);
 
@@ -260,9 +276,17 @@ void multiply_routed(const PackedView& experts, const Routing& routing, const Pr
                             .rows = static_cast<int>(info.out_features / count),
                             .is_settled = routing.is_settled};
   const GpuProperties& gpu = scheduled_gpu(queue.device);
-  const Schedule schedule = generation_of(gpu).grouped_schedule(info, complete.tokens, groups.count, gpu);
+  Schedule schedule = generation_of(gpu).grouped_schedule(info, complete.tokens, groups.count, gpu);
+  if ((routing.scales != nullptr || cuda::follows_engine(complete.epilogue)) &&
+      !has_following_kernel(info.layout, schedule, true)) {
+    throw Error("on a GPU, only `palette` experts on Hopper take scales, swiglu_eager or swiglu_compiled");
+  }
+  if (routing.is_unsplit && schedule.split != 1) {
+    schedule.split = 1;
+    schedule.blocks = generation_of(gpu).traits.has_persistent_blocks ? gpu.multiprocessors : 0;
+  }
   const LaunchConfig config = configure_launch(info, complete.tokens, groups.count, schedule);
-  run_fused(sections, complete, groups, schedule, config, {}, queue);
+  run_fused(sections, complete, groups, schedule, config, {}, queue, routing.scales);
 }
 
 }  // namespace welter

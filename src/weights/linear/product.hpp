@@ -32,7 +32,8 @@ class ScheduledProduct {
                          std::span<std::byte> workspace, const Queue& queue) const;
 
  private:
-  [[nodiscard]] std::size_t staging_bytes(const Product& complete) const;
+  [[nodiscard]] std::size_t staged_x_bytes(const Product& complete) const;
+  [[nodiscard]] std::size_t staged_y_bytes(const Product& complete) const;
 
   MatrixInfo matrix_;
   Schedule schedule_;

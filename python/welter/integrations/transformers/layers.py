@@ -72,7 +72,7 @@ def _choose_forward(experts: Any, options: Options) -> None:
     """Puts `experts_forward` in the place of transformers' grouped products, or puts those back."""
     features = {name for name, value in vars(experts).items() if name.startswith("has_") and value}
     is_bf16 = all(weight.dtype == torch.bfloat16 for weight in _stacks_of(experts).values())
-    wants_ours = is_bf16 and features <= _KNOWN_FEATURES and not (options.exact or options.unpacks)
+    wants_ours = is_bf16 and features <= _KNOWN_FEATURES and not (options.mode == "exact" or options.unpacks)
     current = experts.config._experts_implementation
     if wants_ours and current in ("grouped_mm", "auto"):
         experts._replaced_implementation, experts.config._experts_implementation = current, IMPLEMENTATION

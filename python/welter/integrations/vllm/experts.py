@@ -36,15 +36,15 @@ def check_backends(moe: Any) -> None:
         refuse(f"--all2all-backend {parallel.all2all_backend}")
 
 
-def make_kernel(layer: Any, quant_config: Any) -> Any:
+def make_kernel(layer: Any, quant_config: Any, applies_swiglu: bool, wants_bf16_bits: bool) -> Any:
     moe, tables = layer.moe_config, layer._expert_routing_tables()
     dispatcher = maybe_make_prepare_finalize(moe, quant_config, tables, allow_new_interface=True)
     experts = AdaptedExperts if moe.is_lora_enabled else Experts
-    return FusedMoEKernel(dispatcher, experts(layer, quant_config, dispatcher))
+    return FusedMoEKernel(dispatcher, experts(layer, quant_config, dispatcher, applies_swiglu, wants_bf16_bits))
 
 
-def applies_swiglu(layer: Any) -> bool:
-    """Whether the first product applies the activation too. It cannot if anything comes between the two."""
+def has_plain_swiglu(layer: Any) -> bool:
+    """Whether the first product may apply the activation too. It cannot if anything comes between the two."""
     moe = layer.moe_config
     is_plain = moe.swiglu_limit is None and not moe.has_bias and not moe.is_lora_enabled
     return is_plain and layer.activation == MoEActivation.SILU
@@ -58,10 +58,14 @@ def local_choices(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
 class Experts(FusedMoEExpertsModular):
     """Takes tokens in whichever format the dispatcher gives them: in one list, or in a batch for each expert."""
 
-    def __init__(self, layer: Any, quant_config: Any, dispatcher: Any) -> None:
+    def __init__(
+        self, layer: Any, quant_config: Any, dispatcher: Any, applies_swiglu: bool, wants_bf16_bits: bool
+    ) -> None:
         self._layer, self._format = weakref.ref(layer), dispatcher.activation_format
         self._is_batched = self._format == FusedMoEActivationFormat.BatchedExperts
-        self._applies_swiglu = applies_swiglu(layer)
+        self._applies_swiglu = applies_swiglu
+        # Triton's kernel adds a bias before it rounds, and we add it afterwards.
+        self._follows_triton = wants_bf16_bits and not (self._is_batched or layer.moe_config.has_bias)
         sizes = (dispatcher.max_num_tokens_per_rank(), dispatcher.num_dispatchers()) if self._is_batched else ()
         super().__init__(layer.moe_config, quant_config, *sizes)
 
@@ -111,10 +115,14 @@ class Experts(FusedMoEExpertsModular):
         experts, hidden_size, width = layer.welter_shapes["w2_weight"]
         routing, fuses = Routing(choices, experts), self._applies_swiglu
         height = width if fuses else layer.welter_shapes["w13_weight"][1]
-        rows = ops.grouped_linear(x, layer.w13_weight_handle, routing.token_ends, height, fuses, routing.sources)
+        # Triton's kernel never splits a sum, and it weights each expert's result before rounding it.
+        ends, unsplit, scales = routing.token_ends, self._follows_triton, None
+        if unsplit and weights is not None:
+            scales, weights = routing.scales(weights), None
+        rows = ops.grouped_linear(x, layer.w13_weight_handle, ends, height, fuses, routing.sources, False, unsplit)
         if not fuses:
             rows = self._activate(routing.add_bias(rows, getattr(layer, "w13_bias", None)), layer.activation, width)
-        rows = ops.grouped_linear(rows, layer.w2_weight_handle, routing.token_ends, hidden_size, False, None, True)
+        rows = ops.grouped_linear(rows, layer.w2_weight_handle, ends, hidden_size, False, None, True, unsplit, scales)
         return routing.combine(routing.add_bias(rows, getattr(layer, "w2_bias", None)), weights)
 
     def _activate(self, rows: Tensor, activation: Any, width: int) -> Tensor:

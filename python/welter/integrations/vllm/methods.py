@@ -24,7 +24,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info, initialize_online_processing
 
 from welter import Error
-from welter.integrations.vllm import experts, patches
+from welter.integrations.vllm import experts, patches, rounding
 from welter.integrations.vllm.options import logger, options_of, refuse
 from welter.torch import ops
 from welter.torch.packer import Weight
@@ -46,11 +46,11 @@ def method_for(layer: nn.Module, config: Any, engine: Any) -> Any:
             refuse(f"--linear-backend {backend}")
         return WelterLinearMethod(load_format)
     if isinstance(layer, RoutedExperts) and packs:
-        if options.mode != "fast":
+        if options.mode not in ("fast", "auto"):
             logger.warning_once("Welter leaves experts in BF16, since its product of them is not %s.", options.mode)
             return None
         experts.check_backends(layer.moe_config)
-        return WelterExpertsMethod(layer.moe_config, load_format)
+        return WelterExpertsMethod(layer.moe_config, load_format, options.mode, engine.device_config.device_type)
     if isinstance(layer, VocabParallelEmbedding) and packs and model.head_dtype == model.dtype:
         is_tied = (
             getattr(model.hf_text_config, "tie_word_embeddings", False) or model.word_embeddings_untied_by_checkpoint
@@ -69,7 +69,12 @@ def packed_layers(model: nn.Module) -> dict[str, Any]:
     return {path: layer for path, layer in modules if isinstance(getattr(layer, "quant_method", None), _Method)}
 
 
+def is_only_looked_up(layer: Any) -> bool:
+    return not any(weight.is_multiplied for weight in layer.quant_method.weights_of(layer).values())
+
+
 class _Method:
+    swiglu: str | None = None  # The `_core.Epilogue` with which a product takes the place of the activation.
     # The loader sets these two once the model is built.
     path = ""
     pack: Callable[[nn.Module, str], None] | None = None
@@ -104,7 +109,6 @@ class WelterLinearMethod(_Method, LinearMethodBase):
     """The weight is on the meta device until all its parts are at hand, and is then in BF16 only for a moment."""
 
     uses_meta_device = True
-    applies_swiglu = False  # In place of the MLP's own activation.
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         with torch.device("meta"):
@@ -112,11 +116,11 @@ class WelterLinearMethod(_Method, LinearMethodBase):
         initialize_online_processing(layer)
 
     def weights_of(self, layer: Any) -> dict[str, Weight]:
-        return {"weight": Weight(layer.weight.shape, paired=self.applies_swiglu)}
+        return {"weight": Weight(layer.weight.shape, paired=bool(self.swiglu))}
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        width = layer.welter_shapes["weight"][0] // (2 if self.applies_swiglu else 1)
-        return ops.linear(x, layer.weight_handle, bias, width, self.applies_swiglu)
+        width = layer.welter_shapes["weight"][0] // (2 if self.swiglu else 1)
+        return ops.linear(x, layer.weight_handle, bias, width, bool(self.swiglu))
 
 
 class WelterVocabularyMethod(_Method, QuantizeMethodBase):
@@ -151,9 +155,10 @@ class WelterExpertsMethod(_Method, OnlineMoEMethodBase):
     supports_eplb = False  # Balancing copies single experts between ranks.
     moe_kernel: Any
 
-    def __init__(self, moe: Any, load_format: str) -> None:
+    def __init__(self, moe: Any, load_format: str, mode: str, device_type: str) -> None:
         _Method.__init__(self, load_format)
         OnlineMoEMethodBase.__init__(self, moe)
+        self._mode, self._device_type = mode, device_type
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         super().create_weights(layer, *args, **kwargs)
@@ -163,8 +168,10 @@ class WelterExpertsMethod(_Method, OnlineMoEMethodBase):
         return FusedMoEQuantConfig.make()
 
     def weights_of(self, layer: Any) -> dict[str, Weight]:
+        if experts.has_plain_swiglu(layer):
+            self.swiglu = rounding.in_experts(self._mode, self._device_type)
         return {
-            "w13_weight": Weight(layer.w13_weight.shape, paired=experts.applies_swiglu(layer), forced=True),
+            "w13_weight": Weight(layer.w13_weight.shape, paired=bool(self.swiglu), forced=True),
             "w2_weight": Weight(layer.w2_weight.shape, forced=True),
         }
 
@@ -174,7 +181,7 @@ class WelterExpertsMethod(_Method, OnlineMoEMethodBase):
         super().process_weights_after_loading(layer)
         if self.moe_kernel is None:
             self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-            self.moe_kernel = experts.make_kernel(layer, self.moe_quant_config)
+            self.moe_kernel = experts.make_kernel(layer, self.moe_quant_config, bool(self.swiglu), self._mode == "auto")
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         is_local = isinstance(self.moe_kernel.prepare_finalize, MoEPrepareAndFinalizeNoDPEPModular)

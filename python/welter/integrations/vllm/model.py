@@ -10,16 +10,19 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.linear import LinearBase, MergedColumnParallelLinear
 
 from welter import _core
-from welter.integrations.vllm import norm, offload, patches
-from welter.integrations.vllm.methods import WelterLinearMethod, WelterVocabularyMethod, packed_layers
+from welter.integrations.vllm import norm, offload, patches, rounding
+from welter.integrations.vllm.methods import (
+    WelterLinearMethod,
+    WelterVocabularyMethod,
+    is_only_looked_up,
+    packed_layers,
+)
 from welter.integrations.vllm.options import options_of
 from welter.integrations.vllm.weights import LayerWeight, ServedStorage, serve
 from welter.torch.linear import check_exact_schedules
 from welter.torch.packer import Packer, Weight
 from welter.torch.tensor import PackedTensor
 from welter.torch.tracing import find_swiglu
-
-_MOST_EXACT_TOKENS = 128  # Each token count takes time to check at start-up, and above this one decoding costs little.
 
 
 def prepare_engine(engine: Any) -> None:
@@ -29,17 +32,22 @@ def prepare_engine(engine: Any) -> None:
         patches.reload_layer_by_layer()
         if options.mode == "fast" and _has_pdl(engine):
             norm.prefer_our_norm(engine)
+        elif options.mode == "auto" and _has_pdl(engine) and not _needs_ordinary_launches(engine):
+            # Our norm adds in another order than Inductor's. This has Inductor's own kernels take part in PDL.
+            engine.compilation_config.inductor_compile_config.setdefault("triton.enable_pdl", True)
 
 
 def may_fuse_swiglu(engine: Any) -> bool:
+    # LoRA adds to gate and up before the activation, and `exact` leaves some products to PyTorch.
+    return engine.lora_config is None and options_of(engine).mode != "exact" and not _needs_ordinary_launches(engine)
+
+
+def _needs_ordinary_launches(engine: Any) -> bool:
     # In the FlashInfer that vLLM 0.32 pins, the `trtllm` all-reduce reads the residual before its PDL wait. Our
     # products let the next kernel start at once, so it could start while the previous all-reduce still writes that
     # residual. vLLM's own activation is an ordinary launch, which waits for all before it, so there it must stay.
     is_parallel = engine.parallel_config.tensor_parallel_size > 1
-    if is_parallel and Version(vllm.__version__).release < (0, 33) and _has_pdl(engine):
-        return False
-    # LoRA adds to gate and up before the activation, and an exact product must round them as BF16's does.
-    return engine.lora_config is None and not options_of(engine).exact
+    return is_parallel and Version(vllm.__version__).release < (0, 33) and _has_pdl(engine)
 
 
 def _has_pdl(engine: Any) -> bool:
@@ -52,8 +60,7 @@ class ModelPacker:
     def __init__(self, engine: Any, model: nn.Module) -> None:
         self._engine, self._model, self._options = engine, model, options_of(engine)
         if may_fuse_swiglu(engine):
-            for module in list(model.modules()):
-                _fuse_swiglu(module)
+            _fuse_swiglus(engine, model)
         self._layers = packed_layers(model)
         self._tables = {
             path: layer
@@ -91,11 +98,10 @@ class ModelPacker:
                 LayerWeight.install(layer, "weight", first.weight)
         self._packer.finish(self._model)
 
-        sizes = {*range(1, 9), *(self._engine.compilation_config.cudagraph_capture_sizes or ())}
         for layer in self._layers.values():
             layer.quant_method.pack = None  # It would keep every layer alive, also those that vLLM discards.
-            if self._options.exact and layer.quant_method.weights_of(layer)["weight"].is_multiplied:
-                check_exact_schedules(layer, sorted(size for size in sizes if size <= _MOST_EXACT_TOKENS))
+            if not is_only_looked_up(layer):
+                check_exact_schedules(layer)
         if self._layers and self._engine.device_config.device_type == "cpu":
             torch.cpu._init_amx()  # vLLM's attention counts on a BF16 product having asked Linux for these registers.
         torch.cuda.empty_cache()
@@ -122,13 +128,21 @@ def _are_tied(first: Any, second: Any) -> bool:
     return _may_be_tied(first, second) and (first.weight is second.weight or torch.equal(*bits))
 
 
-def _fuse_swiglu(mlp: Any) -> None:
-    """If `mlp` only applies SwiGLU to the output of its `gate_up_proj`, moves that activation into the product."""
+def _fuse_swiglus(engine: Any, model: nn.Module) -> None:
+    """Moves each plain SwiGLU into the product before it."""
+    activations = {mlp: name for mlp in model.modules() if (name := _swiglu_of(mlp))}
+    if activations and (epilogue := rounding.in_mlps(engine)):
+        for mlp, name in activations.items():
+            mlp.get_submodule("gate_up_proj").quant_method.swiglu = epilogue  # type: ignore[union-attr]
+            mlp.set_submodule(name, nn.Identity())
+
+
+def _swiglu_of(mlp: Any) -> str | None:
+    """The name of `mlp`'s activation, if it only applies SwiGLU to the output of its `gate_up_proj`."""
     layer = mlp._modules.get("gate_up_proj")
     if type(layer) is not MergedColumnParallelLinear or not isinstance(layer.quant_method, WelterLinearMethod):
-        return
+        return None
     if layer.output_sizes != [layer.output_size // 2] * 2 or layer.bias is not None or layer.gather_output:
-        return
-    if activation := find_swiglu(mlp, ("gate_up_proj",), layers=(LinearBase,), activations=(SiluAndMul,)):
-        layer.quant_method.applies_swiglu = True
-        mlp.set_submodule(activation.target, nn.Identity())
+        return None
+    activation = find_swiglu(mlp, ("gate_up_proj",), layers=(LinearBase,), activations=(SiluAndMul,))
+    return None if activation is None else str(activation.target)

@@ -13,7 +13,7 @@ from welter.torch.packer import Options
 
 logger = init_logger("vllm.welter")  # vLLM shows only the loggers under its own.
 
-_WEIGHT_TYPES = {"layout": str, "exact": bool, "memory": str | int, "plan": str}
+_WEIGHT_TYPES = {"layout": str, "exact": bool | str, "memory": str | int, "plan": str}
 _TYPES = _WEIGHT_TYPES | {"base": str, "kv_cache": str, "kv_pool": float | int}
 # This takes 1% of the cache's memory, and has room for a layer or two whose keys all overflow.
 _DEFAULT_POOL_FRACTION = 0.03
@@ -21,9 +21,10 @@ _DEFAULT_POOL_FRACTION = 0.03
 
 def asked_of(engine: Any) -> dict[str, Any]:
     asked = engine.additional_config.get(METHOD, {}) if isinstance(engine.additional_config, dict) else {}
-    if not isinstance(asked, dict) or not all(isinstance(value, _TYPES.get(key, ())) for key, value in asked.items()):
+    is_typed = isinstance(asked, dict) and all(isinstance(value, _TYPES.get(key, ())) for key, value in asked.items())
+    if not is_typed or asked.get("exact") not in (None, True, False, "auto"):
         raise ValueError(
-            '--additional-config takes some of {"welter": {"layout": NAME, "exact": true, "memory": SIZE, '
+            '--additional-config takes some of {"welter": {"layout": NAME, "exact": true or "auto", "memory": SIZE, '
             f'"plan": FILE, "base": FOLDER, "kv_cache": "palette", "kv_pool": FRACTION}}}}, '
             f'not {{"welter": {asked!r}}}'
         )

@@ -112,6 +112,7 @@ class LayerWeight:
     def __init__(self, layer: nn.Module, name: str) -> None:
         self._layer, self._name, self._shape = weakref.ref(layer), name, tuple(getattr(layer, name).shape)
         self._strides = getattr(layer, name).stride()
+        self._rounding = getattr(getattr(layer, "quant_method", None), "swiglu", None) or "swiglu"
 
     @classmethod
     def install(cls, layer: Any, name: str, parameter: nn.Parameter) -> None:
@@ -154,24 +155,31 @@ class LayerWeight:
 
     def multiply(self, x: Tensor, bias: Tensor | None, swiglu: bool) -> Tensor:
         if (matrix := self._matrix(swiglu)) is not None:
-            return matrix.multiply(x, bias, swiglu)
-        return _activated(F.linear(x, self.parameter, bias), swiglu)
+            return matrix.multiply(x, bias, swiglu, self._rounding)
+        return self._activated(F.linear(x, self.parameter, bias), swiglu)
 
     def multiply_grouped(
-        self, x: Tensor, token_ends: Tensor, swiglu: bool, sources: Tensor | None = None, settled: bool = False
+        self,
+        x: Tensor,
+        token_ends: Tensor,
+        swiglu: bool,
+        sources: Tensor | None = None,
+        settled: bool = False,
+        unsplit: bool = False,
+        scales: Tensor | None = None,
     ) -> Tensor:
         if (matrix := self._matrix(swiglu)) is not None:
-            return matrix.multiply_grouped(x, token_ends, swiglu, sources, settled)
+            return matrix.multiply_grouped(x, token_ends, swiglu, sources, settled, unsplit, scales, self._rounding)
         x = x if sources is None else x[sources.clamp(0, len(x) - 1)]  # The sources of unused rows are unwritten.
-        return _activated(torch._grouped_mm(x, self.parameter.mT, offs=token_ends), swiglu)
+        y = torch._grouped_mm(x, self.parameter.mT, offs=token_ends)
+        return self._activated(y if scales is None else (y * scales.unsqueeze(1)).to(y.dtype), swiglu)
 
     def gather_rows(self, rows: Tensor) -> Tensor:
         matrix = self._matrix(False)
         return F.embedding(rows, self.parameter) if matrix is None else matrix.gather_rows(rows)
 
-
-def _activated(y: Tensor, swiglu: bool) -> Tensor:
-    if swiglu:
-        gate, up = y.chunk(2, dim=-1)
-        y = F.silu(gate) * up
-    return y.contiguous()
+    def _activated(self, y: Tensor, swiglu: bool) -> Tensor:
+        if swiglu:
+            gate, up = y.chunk(2, dim=-1)
+            y = (F.silu(gate.float() if self._rounding == "swiglu_compiled" else gate) * up).to(y.dtype)
+        return y.contiguous()

@@ -8,8 +8,10 @@ from vllm.v1.worker.worker_base import WorkerBase
 from welter._methods import METHOD
 from welter.integrations.vllm import loader, patches
 from welter.integrations.vllm.graphs import Watch, capture_again
+from welter.integrations.vllm.methods import is_only_looked_up, packed_layers
 from welter.integrations.vllm.parser import is_bundle, models_of
 from welter.integrations.vllm.weights import ServedStorage
+from welter.torch.first_load import tune_first_load
 
 
 class Worker(WorkerBase):
@@ -21,6 +23,10 @@ class Worker(WorkerBase):
         if any(is_bundle(model) and model.quantization != METHOD for model in models_of(self.vllm_config)):
             patches.read_original_headers()
         super().load_model(*args, **kwargs)
+        # Tuning captures graphs, so it comes after the loader, which may run in the memory pool of sleep mode.
+        model = self.get_model()
+        if layers := packed_layers(model).values():
+            tune_first_load(model, tables=filter(is_only_looked_up, layers))
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
         result = super().compile_or_warm_up_model(*args, **kwargs)

@@ -27,8 +27,12 @@ inline constexpr int kTilePaletteBytes = layout::kTileRows * sizeof(simt::RowPal
 
 template <class Count>
 constexpr Count output_width(Count rows, Epilogue epilogue) {
-  return epilogue == Epilogue::swiglu ? rows / 2 : rows;
+  return is_gated(epilogue) ? rows / 2 : rows;
 }
+
+/// Whether the epilogue follows the rounding of an engine's own kernel. Only a few of Hopper's kernels have code for
+/// that, since it would change how the others' main loops compile.
+constexpr bool follows_engine(Epilogue epilogue) { return is_gated(epilogue) && epilogue != Epilogue::swiglu; }
 
 struct Output {
   Bf16* y = nullptr;
@@ -152,6 +156,7 @@ struct GemmArguments {
   float* partials = nullptr;
   std::uint64_t* flags = nullptr;
   std::uint64_t nonce = 0;
+  const float* scales = nullptr;  ///< `Routing::scales`, in a grouped GEMM.
 };
 
 }  // namespace welter::cuda

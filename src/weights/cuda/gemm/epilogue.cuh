@@ -10,7 +10,23 @@
 
 namespace welter::cuda {
 
-/// The outputs of one multiplying thread: two neighbouring rows, by two tokens in every eight.
+/// Multiplies a whole tile's sums by their tokens' factors, if there are any. The work must have a token.
+template <int Tokens>
+__device__ __forceinline__ void scale_tokens(const float* scales, const Work& work, Accumulator<Tokens>& accumulator) {
+  if (scales == nullptr) return;
+#pragma unroll
+  for (int index = 0; index < 2 * Accumulator<Tokens>::kFragments; ++index) {
+    const int token = work.first_token + threadIdx.x % 4 * 2 + index / 2 * 8 + index % 2;
+    const float scale = scales[min(token, work.end_token - 1)];
+    float* values = accumulator.values + index / 2 * 4 + index % 2;
+    values[0] *= scale;
+    values[2] *= scale;
+  }
+}
+
+/// The outputs of one multiplying thread: two neighbouring rows, by two tokens in every eight. With `Follows`,
+/// its SwiGLU is one that `follows_engine`, and otherwise it is `Epilogue::swiglu`.
+template <bool Follows = false>
 class ThreadOutputs {
  public:
   __device__ __forceinline__ ThreadOutputs(const Output& output, const Work& work)
@@ -25,7 +41,15 @@ class ThreadOutputs {
     }
   }
 
-  __device__ bool gated() const { return output_.epilogue == Epilogue::swiglu; }
+  __device__ static bool gates(Epilogue epilogue) {
+    return Follows ? is_gated(epilogue) : epilogue == Epilogue::swiglu;
+  }
+  __device__ bool gated() const { return gates(output_.epilogue); }
+
+  __device__ __forceinline__ __nv_bfloat16 activated(__nv_bfloat162 gate_and_up) const {
+    if constexpr (Follows) return swiglu_like(output_.epilogue, gate_and_up);
+    return swiglu(gate_and_up);
+  }
 
   /// Calls `visit` with the fragment's index, which of the thread's two tokens it is, and the two rows' rounded values.
   template <int Tokens, class Visit>
@@ -54,7 +78,7 @@ class ThreadOutputs {
     const bool word_aligned = reinterpret_cast<std::uintptr_t>(y) % 4 == 0 && output_.stride % 2 == 0;
     if (gated()) {
       for_tokens([&](bool exists, Bf16* to, __nv_bfloat162 pair) {
-        ptx::store_if(exists && has_row_[1], to, __bfloat16_as_ushort(swiglu(pair)));
+        ptx::store_if(exists && has_row_[1], to, __bfloat16_as_ushort(activated(pair)));
       });
     } else if (__all_sync(~0U, has_row_[0] && has_row_[1] && word_aligned)) {
       for_tokens([](bool exists, Bf16* to, __nv_bfloat162 pair) {

@@ -21,11 +21,11 @@ constexpr int expert_consumer_registers(int tokens) {
   return (4 * start_registers<Code>(tokens) - kLoaderRegisters - kGathererRegisters) / 2;
 }
 
-template <class Code, int Tokens>
+template <class Code, int Tokens, bool Follows = false>
 __global__ void __maxnreg__(start_registers<Code>(Tokens))
     fused_experts(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmArguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
-  using Block = WgmmaBlock<Code, Tokens, true>;
+  using Block = WgmmaBlock<Code, Tokens, true, Follows>;
   const Block block{arguments, memory};
   const int loader_warp = block.warp - block.consumers() * layout::kStrips;
   if (block.warp > 0 && loader_warp < 0 && ptx::elect()) block.init_barriers();
@@ -49,6 +49,11 @@ __global__ void __maxnreg__(start_registers<Code>(Tokens))
 }
 
 }  // namespace
+
+WgmmaKernel following_experts_kernel(int tile_tokens) {
+  return with_tile_tokens<kWideExpertTokens, has_expert_width>(
+      tile_tokens, [](auto tokens) { return &fused_experts<layout::PaletteCode, decltype(tokens)::value, true>; });
+}
 
 WgmmaKernel experts_kernel(Layout layout, int tile_tokens) {
   return layout::with_code(layout, [&]<class Code>(Code /*code*/) {

@@ -13,4 +13,8 @@ using WgmmaKernel = KernelPointer<TensorMaps, GemmArguments>;
 WgmmaKernel wgmma_kernel(Layout layout, int tile_tokens);
 WgmmaKernel experts_kernel(Layout layout, int tile_tokens);
 
+// These exist where `has_following_kernel`.
+WgmmaKernel following_wgmma_kernel(int tile_tokens);
+WgmmaKernel following_experts_kernel(int tile_tokens);
+
 }  // namespace welter::cuda

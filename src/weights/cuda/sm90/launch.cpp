@@ -105,8 +105,11 @@ void launch_gemm(GemmArguments arguments, const Schedule& schedule, const Queue&
   arguments.output.box_tokens = output_box_tokens(arguments, schedule.tile_tokens);
   const bool is_grouped = arguments.groups.token_ends != nullptr;
   if (is_grouped && is_wide(schedule.tile_tokens)) shape.threads += gathering_threads(schedule.tile_tokens);
-  launch((is_grouped ? experts_kernel : wgmma_kernel)(arguments.matrix.layout, schedule.tile_tokens), shape, queue,
-         tensor_maps(arguments, schedule.tile_tokens, queue.device), arguments);
+  const WgmmaKernel kernel =
+      follows_engine(arguments.output.epilogue) || arguments.scales != nullptr
+          ? (is_grouped ? following_experts_kernel : following_wgmma_kernel)(schedule.tile_tokens)
+          : (is_grouped ? experts_kernel : wgmma_kernel)(arguments.matrix.layout, schedule.tile_tokens);
+  launch(kernel, shape, queue, tensor_maps(arguments, schedule.tile_tokens, queue.device), arguments);
 }
 
 }  // namespace welter::cuda::sm90

@@ -8,9 +8,10 @@
 
 namespace welter::cuda {
 
-template <class TileCode, int Tokens, bool Grouped = false>
+template <class TileCode, int Tokens, bool Grouped = false, bool Follows = false>
 struct WgmmaBlock {
   using Code = TileCode;
+  static constexpr bool kFollows = Follows;  ///< See `has_following_kernel`.
   static constexpr int kTokens = Tokens;
   static constexpr bool kGrouped = Grouped;
   static constexpr int kActivationStageBytes = Tokens * kTokenStepBytes;

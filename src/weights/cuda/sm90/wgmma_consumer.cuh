@@ -60,6 +60,7 @@ class WgmmaConsumer {
       multiply(work, accumulator);
       if (block_.is_split()) return reduce_split_k(block_, work, accumulator);
     }
+    if constexpr (Block::kFollows) scale_tokens(block_.arguments.scales, work, accumulator);
     store(work, accumulator);
   }
 
@@ -68,7 +69,7 @@ class WgmmaConsumer {
     if constexpr (is_wide(Tokens)) {
       stage_outputs(block_, work, accumulator, activations_);
     } else {
-      ThreadOutputs(block_.arguments.output, work).store(accumulator);
+      ThreadOutputs<Block::kFollows>(block_.arguments.output, work).store(accumulator);
     }
   }
 

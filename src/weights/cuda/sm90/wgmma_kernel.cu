@@ -6,11 +6,11 @@
 namespace welter::cuda {
 namespace {
 
-template <class Code, int Tokens>
+template <class Code, int Tokens, bool Follows = false>
 __global__ void __maxnreg__(WgmmaWidths::of<Code>().registers(Tokens))
     fused_wgmma(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmArguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
-  const WgmmaBlock<Code, Tokens> block{arguments, memory};
+  const WgmmaBlock<Code, Tokens, false, Follows> block{arguments, memory};
   const int consumer_warps = block.consumers() * layout::kStrips;
   if (block.warp == 0) {
     WgmmaLoader(block).prefetch_first_tiles();
@@ -37,7 +37,16 @@ constexpr bool has_width(int tokens) {
   return WgmmaWidths::of<Code>().has(tokens);
 }
 
+constexpr bool has_following_width(int tokens) {
+  return has_width<layout::PaletteCode>(tokens) && has_following_kernel(Layout::palette, tokens, false);
+}
+
 }  // namespace
+
+WgmmaKernel following_wgmma_kernel(int tile_tokens) {
+  return with_tile_tokens<kMaxTileTokens, has_following_width>(
+      tile_tokens, [](auto tokens) { return &fused_wgmma<layout::PaletteCode, decltype(tokens)::value, true>; });
+}
 
 WgmmaKernel wgmma_kernel(Layout layout, int tile_tokens) {
   return layout::with_code(layout, [&]<class Code>(Code /*code*/) {

@@ -26,8 +26,8 @@ __device__ __forceinline__ void lend_stages(int consumers, Ring& ring) {
   }
 }
 
-template <int Width, int Tokens, class Convert>
-__device__ __forceinline__ void fill_stage(std::byte* stage, const ThreadOutputs& outputs,
+template <int Width, int Tokens, bool Follows, class Convert>
+__device__ __forceinline__ void fill_stage(std::byte* stage, const ThreadOutputs<Follows>& outputs,
                                            const Accumulator<Tokens>& accumulator, const Convert& convert) {
   const int column = layout::first_row_of(threadIdx.x % layout::kTileThreads) * Width / layout::kTileRows;
   const int token = threadIdx.x % 4 * 2;
@@ -49,13 +49,14 @@ __device__ __forceinline__ void stage_outputs(const Block& block, const Work& wo
       block.outputs_staged(ring.stage()).arrive();
     }
   };
-  const ThreadOutputs outputs(block.arguments.output, work);
+  const ThreadOutputs<Block::kFollows> outputs(block.arguments.output, work);
   const int consumer = block.warp / layout::kStrips;
   pass(consumer);
   ring.wait_until_full();
   std::byte* stage = block.memory + block.activations_offset(ring.stage());
   if (outputs.gated()) {
-    fill_stage<layout::kTileRows / 2>(stage, outputs, accumulator, [](__nv_bfloat162 pair) { return swiglu(pair); });
+    fill_stage<layout::kTileRows / 2>(stage, outputs, accumulator,
+                                      [&](__nv_bfloat162 pair) { return outputs.activated(pair); });
   } else {
     fill_stage<layout::kTileRows>(stage, outputs, accumulator,
                                   [](__nv_bfloat162 pair) { return reinterpret_cast<const std::uint32_t&>(pair); });
@@ -91,7 +92,7 @@ class OutputStorer {
   __device__ __forceinline__ void empty_stage(int stage_offset, const Work& work, int first_row) const {
     const Output& output = block_.arguments.output;
     if (first_row >= work.end_row) return;
-    const int halving = output.epilogue == Epilogue::swiglu ? 1 : 0;
+    const int halving = ThreadOutputs<Block::kFollows>::gates(output.epilogue) ? 1 : 0;
     const int width = layout::kTileRows >> halving;
     const int first_column = (first_row - work.first_row) >> halving;
     const int tokens = min(work.end_token - work.first_token, kTokens);

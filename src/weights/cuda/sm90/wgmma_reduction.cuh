@@ -22,7 +22,7 @@ __device__ __forceinline__ void reduce_split_k(const Block& block, const Work& w
     const unsigned owned = (block.consumers() * layout::kStrips * kFragments + split - 1 - rank) / split;
     block.partials_landed().arrive_expecting(owned * (split - 1) * kFragmentBytes);
   }
-  const ThreadOutputs outputs(block.arguments.output, work);
+  const ThreadOutputs<Block::kFollows> outputs(block.arguments.output, work);
   ptx::cluster_sync();
 
   // The parts of a fragment lie side by side in its owner's memory, starting as many places before the fragment's own
