@@ -2,12 +2,14 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <iostream>
 #include <memory>
 #include <nlohmann/json.hpp>
 
 #include "base/driver.hpp"
 #include "base/synthetic.hpp"
 #include "base/text.hpp"
+#include "check.hpp"
 #include "commands.hpp"
 #include "terminal.hpp"
 #include "tune/plan_file.hpp"
@@ -108,12 +110,28 @@ std::string describe_cublas() {
 #endif
 }
 
-Findings examine_machine() {
+/// Wrong kernels are not worth timing, so this stops at the first problem.
+void check_thoroughly(Findings& findings, const std::string& name, Device device) {
+  const auto passes = [&](const std::string& step, Layout layout, std::string (*look)(Layout, Device)) {
+    const std::string subject = fmt::format("{} {} {}", name, layout_name(layout), step);
+    std::cerr << "welter: running the " << subject << '\n';
+    return examine(findings, subject, [&] { return look(layout, device); });
+  };
+  for (const Layout layout : all_layouts()) {
+    if (!passes("check", layout, check_layout)) return;
+  }
+  for (const Layout layout : {Layout::palette, Layout::huffman}) {
+    if (!passes("timing", layout, measure_gain)) return;
+  }
+}
+
+Findings examine_machine(bool is_thorough) {
   const DriverStatus driver = driver_status();
   const std::string build = built_with_cuda() ? "built with " + cuda_release(driver.built_version) : "a CPU-only build";
   Findings findings = {{"welter", WELTER_VERSION ", " + build}};
   examine(findings, "cpu", [] { return try_kernels(Device::cpu()); });
   if (!driver.problem.empty()) {
+    if (is_thorough) check_thoroughly(findings, "cpu", Device::cpu());
     // A machine with no driver at all is taken to have no GPU, which is no fault.
     findings.push_back({"driver", driver.problem, driver.driver_version != 0});
     return findings;
@@ -126,22 +144,25 @@ Findings examine_machine() {
     if (!examine(findings, name, [&] { return describe_gpu(gpu_properties(device)); })) continue;
     examine(findings, name + " kernel", [&] { return try_kernels(device); });
     examine(findings, name + " plan", [&] { return describe_plan(gpu_properties(device)); });
+    if (is_thorough) check_thoroughly(findings, name, device);
   }
   return findings;
 }
 
 struct DoctorArguments {
   bool json = false;
+  bool check = false;
   std::vector<std::tuple<std::string, std::string, bool>> more;
 };
 
 void run_doctor(const DoctorArguments& arguments) {
-  Findings findings = examine_machine();
+  Findings findings = examine_machine(arguments.check);
   for (const auto& [subject, text, is_problem] : arguments.more) findings.push_back({subject, text, is_problem});
   std::vector<std::string> lines;
   nlohmann::ordered_json json;
+  const int width = arguments.check ? 24 : 16;
   for (const auto& [subject, text, is_problem] : findings) {
-    lines.push_back(printable(fmt::format("{:<16}{}{}", subject, is_problem ? "PROBLEM: " : "", text)));
+    lines.push_back(printable(fmt::format("{:<{}}{}{}", subject, width, is_problem ? "PROBLEM: " : "", text)));
     json[subject] = {{"found", printable(text)}, {"problem", is_problem}};
   }
   print_result(arguments.json ? json.dump() : fmt::format("{}", fmt::join(lines, "\n")));
@@ -156,6 +177,8 @@ void add_doctor(CLI::App& app) {
   const auto arguments = std::make_shared<DoctorArguments>();
   CLI::App* command = app.add_subcommand("doctor", "Check the driver, the GPUs and the kernels, and say what to do");
   command->add_flag("--json", arguments->json, "Print JSON in place of the table");
+  command->add_flag("--check", arguments->check,
+                    "Also test the weights' kernels thoroughly and time them, on each GPU or else on the CPU");
   // The Python package passes its own findings through this option. The empty group hides it from the help.
   command->add_option("--finding", arguments->more)->group("");
   command->callback([arguments] { run_doctor(*arguments); });
