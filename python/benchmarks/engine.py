@@ -2,8 +2,8 @@
 
 A step also gets the time for which the GPU is busy: where that is less, vLLM's own Python sets the pace. The full load
 is all requests at once, with prompts of 100 to 1,000 tokens and answers of 50 to 450. A rollout, as in
-reinforcement learning, is 24 prompts of 400 tokens with eight answers of 300 to 1,700 tokens each. Other options go to
-vLLM.
+reinforcement learning, is 24 prompts of 400 tokens with eight answers of 300 to 1,700 tokens each. With --speculate, a
+"step" is the time for one token of each request. Other options go to vLLM.
 """
 
 import argparse
@@ -34,6 +34,16 @@ class Gauges:
         from welter.torch import weight_bytes
 
         return weight_bytes(self.model_runner.get_model())
+
+    def has_tuned_experts(self) -> bool | None:
+        """Whether vLLM has tuned its Triton kernels for this GPU and these experts. None if there are no experts."""
+        from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
+
+        stacks = (each for name, each in self.model_runner.get_model().named_parameters() if name.endswith("w2_weight"))
+        stack = next(stacks, None)
+        if stack is None or not stack.is_cuda or stack.dtype != torch.bfloat16:
+            return None
+        return get_moe_configs(stack.shape[0], stack.shape[2], None) is not None
 
     def start_profile(self) -> None:
         torch.cuda.synchronize()
@@ -70,6 +80,7 @@ class Engine:
             "cache_tokens": cache.num_gpu_blocks * cache.block_size,
             "bf16_token_bytes": token_bytes,
             "weight_bytes": self._engine.collective_rpc("weight_bytes")[0],
+            "vllm_has_tuned_experts": self._engine.collective_rpc("has_tuned_experts")[0],
         }
 
     def holds(self, batch: int, context: int) -> bool:
@@ -108,6 +119,7 @@ class Engine:
     def _decode(self, batch: int, context: int, tokens: int) -> Iterator[float]:
         """The times of the last request's tokens. The others start sooner, and get enough to outlast it."""
         head_start = batch * context // (self._config.scheduler_config.max_num_batched_tokens - batch) + batch // 8 + 4
+        head_start *= 1 + self._config.num_speculative_tokens
         for request in range(batch):
             is_last = request == batch - 1
             self._submit(self._prompt(context), tokens + (0 if is_last else head_start), reports=is_last)
@@ -146,7 +158,7 @@ def measure(name: str, options: list[str], arguments: argparse.Namespace) -> lis
     engine = Engine(options)
     rows: list[Row] = []
     about = {"shape": arguments.model or arguments.shape, "model": name}
-    report(rows, about | {"figure": "memory"} | engine.memory())
+    report(rows, about | {"figure": "memory"} | engine.memory() | contenders.about_vllm())
     engine.answer([(100 + 60 * request, 3 + request) for request in range(12)])  # First requests compile kernels.
     steps = [step for step in arguments.steps if engine.holds(*step)]
     for batch, context in steps:
@@ -161,7 +173,7 @@ def measure(name: str, options: list[str], arguments: argparse.Namespace) -> lis
         draw = random.Random(2)
         rollout = [(400, *(draw.randint(300, 1700) for _ in range(8))) for _ in range(24)]
         report(rows, about | timed("rollout", [engine.answer(rollout) for _ in range(arguments.rounds)]))
-    for batch, context in steps if torch.cuda.is_available() else ():
+    for batch, context in steps if torch.cuda.is_available() and not arguments.speculate else ():
         if context <= MOST_PROFILED_CONTEXT and (seconds := engine.busy_seconds(batch, context)):
             report(rows, about | timed(f"busy {batch}x{context}", [seconds]))
     engine.stop()

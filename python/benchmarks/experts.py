@@ -1,11 +1,16 @@
 """A layer of experts with `gaussian` weights, from the routing to the weighted sum. Needs a GPU and vLLM.
 
 Welter runs as in its plugin. The controls are vLLM's Triton kernels and transformers' grouped products. At one token,
-`host` is `palette` in transformers with `host_experts=True`.
+`host` is `palette` in transformers with `host_experts=True`. `auto` is `palette` with `exact="auto"`.
+
+vLLM's kernels run with the settings that it has tuned for this GPU and shape. Where it has none, they run with the
+fastest of its default and the settings that it has for the same shape on other NVIDIA GPUs. Each row says which.
 """
 
 import argparse
+import contextlib
 import copy
+import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,10 +18,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
-from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+from triton.runtime.errors import OutOfResources
+from vllm.model_executor.layers.fused_moe import fused_moe, override_config
 
 import welter.torch as wt
 from harness import Row, distance, gaussian, report, save, time_interleaved
+from welter.integrations.vllm import rounding
 from welter.torch import ops
 from welter.torch.routing import Routing
 from welter.torch.tensor import pack
@@ -43,6 +50,47 @@ def module_layer(experts: nn.Module) -> Layer:
     return lambda x, chosen, shares: experts(x, chosen.long(), shares.bfloat16())
 
 
+def vllm_layer(dense: nn.Module, settings: Row | None) -> Layer:
+    def layer(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        with override_config(settings):
+            return fused_moe.fused_experts(x, *dense.parameters(), shares, chosen)
+
+    return layer
+
+
+def tuned_vllm_layer(dense: nn.Module, tokens: int, time: Callable[[Layer], float]) -> tuple[Layer, str]:
+    """The control, and where its settings came from."""
+    count, _, width = dense.down_proj.shape
+    if fused_moe.get_moe_configs(count, width, None):
+        return vllm_layer(dense, None), "tuned for this GPU"
+    candidates: dict[str, Row | None] = {"default": None}
+    for file in sorted(Path(fused_moe.__file__).with_name("configs").glob(f"E={count},N={width},device_name=NVIDIA*")):
+        if "dtype" not in file.name:
+            by_tokens = {int(key): each for key, each in json.loads(file.read_text()).items() if key.isdigit()}
+            candidates[file.stem.rpartition("=")[2]] = by_tokens[min(by_tokens, key=lambda key: abs(key - tokens))]
+    times = {}
+    for name, settings in candidates.items():
+        with contextlib.suppress(OutOfResources):
+            times[name] = time(vllm_layer(dense, settings))
+    best = min(times, key=times.__getitem__)
+    return vllm_layer(dense, candidates[best]), f"{best}, the fastest of {len(times)}"
+
+
+def auto_layer(dense: nn.Module) -> Layer:
+    count = len(dense.down_proj)
+    gate_up = pack(dense.gate_up_proj.data, "palette", paired=True, mode="auto")._storage.matrix
+    down = pack(dense.down_proj.data, "palette", mode="auto")._storage.matrix
+    epilogue = rounding.in_experts("auto", dense.down_proj.device.type) or "swiglu"
+
+    def layer(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        routing = Routing(chosen, count)
+        scales = routing.scales(shares)
+        rows = gate_up.multiply_grouped(x, routing.token_ends, True, routing.sources, False, True, None, epilogue)
+        return routing.combine(down.multiply_grouped(rows, routing.token_ends, False, None, True, True, scales), None)
+
+    return layer
+
+
 def packed_layer(dense: nn.Module, layout: str) -> Layer:
     count, hidden, width = dense.down_proj.shape
     gate_up = pack(dense.gate_up_proj.data, layout, paired=True)
@@ -65,16 +113,23 @@ def routings(tokens: int, count: int, top_k: int, skewed: bool) -> list[Tensor]:
     return [shuffled[(chosen + call * top_k) % count].int() for call in range(ROUTINGS)]
 
 
-def measure(layers: dict[str, Layer], shape: str, tokens: int, skewed: bool) -> Row:
+def measure(dense: nn.Module, layers: dict[str, Layer], shape: str, tokens: int, skewed: bool) -> Row:
     count, top_k, hidden, _ = SHAPES[shape]
     x = torch.randn(tokens, hidden, device="cuda").bfloat16()
     shares = torch.rand(tokens, top_k, device="cuda").softmax(-1)
     choices = routings(tokens, count, top_k, skewed)[: max(ROUTINGS * 64 // max(tokens, 64), 3)]
-    results = [layer(x, choices[0], shares) for layer in layers.values()]
-    calls = {name: [partial(layer, x, chosen, shares) for chosen in choices] for name, layer in layers.items()}
-    row: Row = {"shape": shape, "tokens": tokens, "routing": "skewed" if skewed else "even"}
-    row["relative_difference"] = round(max(distance(result, results[0]) for result in results), 5)
-    return row | {"microseconds": time_interleaved(calls, replays=5)}
+
+    def times(timed: dict[str, Layer]) -> dict[str, float]:
+        calls = {name: [partial(layer, x, chosen, shares) for chosen in choices] for name, layer in timed.items()}
+        return time_interleaved(calls, replays=5)
+
+    control, settings = tuned_vllm_layer(dense, tokens, lambda layer: times({"vllm": layer})["vllm"])
+    layers = {"vllm": control} | layers
+    results = {name: layer(x, choices[0], shares) for name, layer in layers.items()}
+    row: Row = {"shape": shape, "tokens": tokens, "routing": "skewed" if skewed else "even", "vllm_settings": settings}
+    row["relative_difference"] = round(max(distance(result, results["vllm"]) for result in results.values()), 5)
+    row["auto_share_equal"] = (results["auto"] == results["vllm"]).double().mean().item()
+    return row | {"microseconds": times(layers)}
 
 
 def main() -> None:
@@ -90,14 +145,14 @@ def main() -> None:
         count, _, hidden, width = SHAPES[shape]
         dense = bf16_experts(count, hidden, width)
         layers: dict[str, Layer] = {
-            "vllm": lambda x, chosen, shares, dense=dense: fused_experts(x, *dense.parameters(), shares, chosen),
+            "auto": auto_layer(dense),
             "transformers": module_layer(dense),
             **{layout: packed_layer(dense, layout) for layout in ("palette", "huffman")},
         }
         host = {"host": module_layer(wt.compress(copy.deepcopy(dense), host_experts=True))}
         for tokens in arguments.tokens:
             for skewed in (False, True)[: 1 + (tokens > 1)]:
-                report(rows, measure(layers | (host if tokens == 1 else {}), shape, tokens, skewed))
+                report(rows, measure(dense, layers | (host if tokens == 1 else {}), shape, tokens, skewed))
         save(rows, arguments.output)
 
 

@@ -1,5 +1,8 @@
 import copy
+import functools
+import importlib
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -54,6 +57,26 @@ def test_the_probe_accepts_the_counts_that_add_as_we_do_and_no_others(monkeypatc
     monkeypatch.setattr(_exact, "F", types.SimpleNamespace(linear=linear))
     assert probe.counts_in_parts(1, [3, 5, 7, 200]) == [5, 200]
     assert probe.counts_in_parts(2, [5]) == []
+
+
+def test_the_benchmarks_probe_finds_where_each_tile_is_cut(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    cuts_of = importlib.import_module("exact").cuts_of
+
+    def in_parts(x, cuts, kept_as):
+        parts = [part.float() for part in x.tensor_split(cuts, dim=1)]
+        sums = [functools.reduce(torch.add, (each.sum(1) for each in part.split(16, dim=1))) for part in parts]
+        return sum(each.to(kept_as).float() for each in sums).bfloat16().unsqueeze(1).expand(-1, 64)
+
+    for kept_as in (torch.float32, torch.bfloat16):
+        tiles = [[], [192], [64, 352]]
+        found = cuts_of(lambda x: torch.cat([in_parts(x, cuts, kept_as) for cuts in tiles], 1), activations(9, 512))  # noqa: B023
+        assert [(tile["first_row"], tile["cuts"]) for tile in found["tiles"]] == [
+            (0, []),
+            (64, [192]),
+            (128, [64, 352]),
+        ]
+        assert found["rounds_parts_to_bf16"] == (kept_as is torch.bfloat16)
 
 
 @pytest.mark.parametrize("trainable", [True, False])

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import itertools
 import json
 import os
@@ -253,5 +254,6 @@ def test_the_engine_benchmark_gives_each_contender_every_figure_that_it_can_hold
     assert list(rows) == list(itertools.product(["bf16", "palette+kv"], figures))
     dense, packed = rows["bf16", "memory"], rows["palette+kv", "memory"]
     assert dense["cache_tokens"] * dense["bf16_token_bytes"] == 268435456
+    assert "FlashInfer" in dense["vllm_lacks"] or importlib.util.find_spec("flashinfer")
     assert packed["cache_tokens"] > 1.25 * dense["cache_tokens"]
     assert packed["weight_bytes"] == pytest.approx(0.76 * 2 * 1_705_216, rel=0.02)
