@@ -90,7 +90,7 @@ def test_the_reference_decoder_notices_damage(tmp_path):
         reference_decoder.unpack(tmp_path / "bundle", tmp_path / "restored")
 
 
-@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"])
+@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512", "neon"])
 def test_every_instruction_set_writes_the_same_bundle(isa, tmp_path):
     base, source = base_and_tuned_model(tmp_path)
     model_of_every_kind(source / "more")

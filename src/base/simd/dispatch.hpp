@@ -18,6 +18,8 @@ inline Isa widest_isa() {
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl")) return Isa::avx2;
   return __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2") ? Isa::avx512_vbmi2
                                                                                        : Isa::avx512;
+#elif defined(__aarch64__)
+  return Isa::neon;
 #else
   return Isa::portable;
 #endif

@@ -3,7 +3,7 @@
 
 namespace welter::simd {
 
-/// Each includes those before it. The header of the same name says which features it stands for.
-enum class Isa { portable, avx2, avx512, avx512_vbmi2 };
+/// Each includes those before it for the same family of processors. The header of its name lists its features.
+enum class Isa { portable, avx2, avx512, avx512_vbmi2, neon };
 
 }  // namespace welter::simd

@@ -1,9 +1,9 @@
 // The SIMD layer of the codec and the CPU's products, whose kernels are written once for any width of vector.
 //
-// A source file first includes one of portable.hpp, avx2.hpp and avx512.hpp. That gives it a struct of operations to
-// instantiate kernels with, and WELTER_SIMD, the attribute that enables them in a function. Compiler flags would also
-// reach shared inline functions, and the linker may keep that copy for a processor that cannot run it. For the same
-// reason, everything here is local to the file that includes it.
+// A source file first includes one of portable.hpp, neon.hpp, avx2.hpp and avx512.hpp. That gives it a struct of
+// operations to instantiate kernels with, and WELTER_SIMD, the attribute that enables them in a function. Compiler
+// flags would also reach shared inline functions, and the linker may keep that copy for a processor that cannot run it.
+// For the same reason, everything here is local to the file that includes it.
 #pragma once
 
 #include <cstddef>

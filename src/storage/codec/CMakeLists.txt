@@ -6,6 +6,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mbmi;-mbmi2")
   set_source_files_properties(kernels_avx512.cpp PROPERTIES
                               COMPILE_OPTIONS "-mavx512bw;-mavx512vl;-mavx512vbmi;-mavx512vbmi2;-mfma;-mbmi;-mbmi2")
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  target_sources(welter_storage_codec PRIVATE kernels_neon.cpp)
 endif()
 
 find_library(ZSTD_LIBRARY zstd REQUIRED)

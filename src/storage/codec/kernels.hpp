@@ -24,8 +24,8 @@ struct alignas(64) LevelTables {
   std::uint8_t frequencies[kLevelEntries];
   std::uint8_t first_slots[kLevelEntries];
   std::uint8_t reciprocals[2][kLevelEntries];  ///< The low and high bytes of 65535 / frequency.
-  // `entry_of_slot` again, small enough for AVX2: the entry at every eighth slot, and a bit for each entry that begins
-  // in the seven slots after it.
+  // `entry_of_slot` again, small enough for AVX2 and NEON: the entry at every eighth slot, and a bit for each entry
+  // that begins in the seven slots after it.
   std::uint8_t entry_of_eighth[kSlots / 8];
   std::uint8_t beginnings[kSlots / 8];
 };
@@ -91,6 +91,8 @@ extern const Kernels kPortableKernels;
 #ifdef __x86_64__
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
+#elif defined(__aarch64__)
+extern const Kernels kNeonKernels;
 #endif
 
 }  // namespace welter::codec

@@ -17,32 +17,11 @@ struct Avx2 : simd::Avx2 {
            look_up_16(kBitCounts, bytes(reinterpret_cast<Pairs>(begun) >> 4) & 15);
   }
 
-  /// Searches the table 16 symbols at a time, but only where it has entries: usually in two or three places.
-  class SymbolEntries {
-   public:
-    explicit SymbolEntries(const LevelTables& tables) {
-      for (int symbol = 0; symbol < kAlphabet; ++symbol) {
-        if (tables.entry_of_symbol[symbol] == 0) continue;
-        const int first = symbol < kAlphabet - 16 ? symbol : kAlphabet - 16;
-        firsts_[count_] = Bytes{} + static_cast<std::uint8_t>(first);
-        parts_[count_++] = tables.entry_of_symbol + first;
-        symbol = first + 15;
-      }
-    }
-    Bytes operator()(Bytes symbols) const {
-      Bytes entries = {};
-      for (int part = 0; part < count_; ++part) {
-        const __m256i index = _mm256_adds_epu8(raw(symbols - firsts_[part]), _mm256_set1_epi8(0x70));
-        entries |= look_up_16(parts_[part], bytes(index));
-      }
-      return entries;
-    }
-
-   private:
-    Bytes firsts_[kAlphabet / 16] = {};
-    const std::uint8_t* parts_[kAlphabet / 16] = {};
-    int count_ = 0;
-  };
+  static constexpr int kWindowSymbols = 16;
+  static Bytes look_up_window(const std::uint8_t* window, Bytes index) {
+    return look_up_16(window, bytes(_mm256_adds_epu8(raw(index), _mm256_set1_epi8(0x70))));
+  }
+  using SymbolEntries = WindowedEntries<Avx2>;
 };
 
 }  // namespace

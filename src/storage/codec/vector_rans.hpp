@@ -8,6 +8,37 @@
 
 namespace welter::codec {
 
+/// `SymbolEntries` for processors whose shuffles are narrower than the table. It searches a window of symbols at a
+/// time, but only where the table has entries: usually in two or three places. `Isa::look_up_window` gives 0 for an
+/// index outside its `Isa::kWindowSymbols`.
+template <class Isa>
+class WindowedEntries {
+ public:
+  using Bytes = typename Isa::Bytes;
+
+  explicit WindowedEntries(const LevelTables& tables) {
+    for (int symbol = 0; symbol < kAlphabet; ++symbol) {
+      if (tables.entry_of_symbol[symbol] == 0) continue;
+      const int first = symbol < kAlphabet - kWidth ? symbol : kAlphabet - kWidth;
+      firsts_[count_] = Bytes{} + static_cast<std::uint8_t>(first);
+      windows_[count_++] = tables.entry_of_symbol + first;
+      symbol = first + kWidth - 1;
+    }
+  }
+  Bytes operator()(Bytes symbols) const {
+    Bytes entries = {};
+    for (int at = 0; at < count_; ++at) entries |= Isa::look_up_window(windows_[at], symbols - firsts_[at]);
+    return entries;
+  }
+
+ private:
+  static constexpr int kWidth = Isa::kWindowSymbols;
+
+  Bytes firsts_[kAlphabet / kWidth] = {};                 // NOLINT(modernize-avoid-c-arrays)
+  const std::uint8_t* windows_[kAlphabet / kWidth] = {};  // NOLINT(modernize-avoid-c-arrays)
+  int count_ = 0;
+};
+
 /// `Isa` is a type local to one file. It has the vector types Bytes and Pairs, and these operations:
 ///   equal, at_least, select   comparisons, and choosing by their masks
 ///   look_up_32                in a table of kLevelEntries

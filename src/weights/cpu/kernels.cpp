@@ -7,6 +7,8 @@ namespace welter::cpu {
 std::vector<const Kernels*> supported_kernels() {
 #ifdef __x86_64__
   return simd::supported<Kernels>({&kPortableKernels, &kAvx2Kernels, &kAvx512Kernels});
+#elif defined(__aarch64__)
+  return simd::supported<Kernels>({&kPortableKernels, &kNeonKernels});
 #else
   return {&kPortableKernels};
 #endif

@@ -55,7 +55,11 @@ TEST(Kernels, EachSetThatRunsHereIsTestedAndTheOthersAreNamed) {
       EXPECT_EQ(kernels->checksum(bytes.data(), count), kPortableKernels.checksum(bytes.data(), count));
     }
   }
+#ifdef __aarch64__
+  EXPECT_STREQ(supported.back()->name, "neon");
+#else
   if (supported.size() < 3) GTEST_SKIP() << "this processor runs no set after " << supported.back()->name;
+#endif
 }
 
 TEST(Kernels, DivideExactlyForEveryFrequency) {

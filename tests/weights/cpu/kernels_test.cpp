@@ -42,7 +42,7 @@ class CpuKernel : public ::testing::TestWithParam<std::string_view> {
   cpu::Kernels kernel_{};
 };
 
-INSTANTIATE_TEST_SUITE_P(Each, CpuKernel, ::testing::Values("avx512", "avx2", "portable"),
+INSTANTIATE_TEST_SUITE_P(Each, CpuKernel, ::testing::Values("avx512", "avx2", "neon", "portable"),
                          [](const auto& each) { return std::string(each.param); });
 
 // Rows are gathered by the decoder that the GPU's kernels run, so this holds that one and the vectors' to the same
