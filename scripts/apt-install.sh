@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs whichever of the named Debian or Ubuntu packages are missing.
+# Installs whichever of the named Debian or Ubuntu packages are missing. It stops if that would remove another.
 set -eu
 
 if ! command -v dpkg-query >/dev/null; then
@@ -25,4 +25,4 @@ fi
 echo "Installing$missing"
 $as_root apt-get update -qq
 # shellcheck disable=SC2086 # One argument for each package.
-$as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $missing
+$as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-remove --no-install-recommends $missing

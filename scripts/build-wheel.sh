@@ -3,13 +3,16 @@
 # Usage: build-wheel.sh [TOOLCHAIN], from the root of a checkout. The toolchain's folder is made if it is missing.
 set -eu
 
+machine=$(uname -m)
+platform=linux-$(echo "$machine" | sed s/x86_64/64/)
 tools=${1:-$PWD/build/toolchain}
 if [ ! -x "$tools/bin/nvcc" ]; then
   command -v micromamba >/dev/null || { echo "The wheel's toolchain is installed by micromamba: install that" >&2; exit 1; }
-  micromamba create --quiet --yes --prefix "$tools" --file scripts/wheel-toolchain.yml
+  micromamba create --quiet --yes --prefix "$tools" --file scripts/wheel-toolchain.yml \
+    "gxx_$platform=13" "sysroot_$platform=2.28"
 fi
 export PATH="$tools/bin:$PATH" CMAKE_PREFIX_PATH="$tools"
-export CC="$tools/bin/x86_64-conda-linux-gnu-gcc" CXX="$tools/bin/x86_64-conda-linux-gnu-g++"
+export CC="$tools/bin/$machine-conda-linux-gnu-gcc" CXX="$tools/bin/$machine-conda-linux-gnu-g++"
 export CUDACXX="$tools/bin/nvcc" CUDAHOSTCXX="$CXX"
 # An old system's libstdc++ lacks C++20.
 export LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL"
@@ -30,5 +33,5 @@ for program in "$package"/*.so* "$package/bin/welter"; do
   patchelf --set-rpath '$ORIGIN:$ORIGIN/..' "$program"
 done
 wheel pack --dest-dir build/wheel "$package/.."
-auditwheel repair --ldpaths "$tools/lib:/lib64:/usr/lib/x86_64-linux-gnu:/usr/lib64" --plat manylinux_2_28_x86_64 \
+auditwheel repair --ldpaths "$tools/lib:/lib64:/usr/lib/$machine-linux-gnu:/usr/lib64" --plat "manylinux_2_28_$machine" \
   --only-plat --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl

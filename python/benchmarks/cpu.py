@@ -3,6 +3,8 @@
 import argparse
 import copy
 import os
+import platform
+import re
 import statistics
 import subprocess
 import time
@@ -70,9 +72,10 @@ def main() -> None:
     # Allocated in turn, since some of a machine's memory may be slower than the rest.
     sets = [copy.deepcopy(originals) for _ in range(copies)]
     weights = {name: [it[name] for it in sets] for name in originals}
-    cpu = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
+    # An Arm processor has no name there.
+    cpu, *_ = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     isas = {"torch": torch.backends.cpu.get_cpu_capability(), "welter": os.environ.get("WELTER_PRODUCT_ISA", "best")}
-    facts = {"cpu": cpu.partition(": ")[2], "isa": isas, "shape": arguments.shape}
+    facts = {"cpu": cpu, "isa": isas, "shape": arguments.shape}
     rows: list[Row] = []
     for threads in arguments.threads:
         torch.set_num_threads(threads)
