@@ -13,6 +13,7 @@ from support import assert_near, logits_of, save_and_pack
 from vllm_cache_support import (
     CHUNKED,
     PACKED,
+    hybrid_model,
     latent_model,
     packed_layers_of,
     pool_of,
@@ -228,10 +229,7 @@ def test_a_hybrid_model_shares_parts_of_blocks(tmp_path, monkeypatch):
 
     copies = []
     monkeypatch.setattr(Store, "copy", lambda *args, copy=Store.copy: copies.append(copy(*args)))
-    layers = {"layer_types": ["linear_attention", "full_attention"], "num_experts": 2}
-    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "moe_intermediate_size": 128}
-    model = model_of("qwen3_next", **layers, **heads, num_experts_per_tok=2, shared_expert_intermediate_size=128)
-    model.model.layers[1].self_attn.v_proj.weight.data[::2] *= 2**-40
+    model = hybrid_model()
     options = {"max_model_len": 1024, "enable_prefix_caching": True, "prefix_match_unit": 32}
     with engine(saved(model, tmp_path), welter=PACKED, **options) as llm:
         first = prompts_of(70, 400)
@@ -376,14 +374,8 @@ def test_a_model_that_is_not_covered_runs_unpacked_and_the_log_says_why(reason, 
     assert f"is not packed, because of {reason}." in log.text and "2 of 2 layers" in log.text
 
 
-@pytest.mark.parametrize(
-    ("hybrid_manager", "takes_16", "reason"),
-    [(False, True, None), (True, True, "pages that vLLM would pad"), (False, False, "other layers, whose backend")],
-)
-def test_layers_stay_unpacked_one_by_one_where_vllm_allows_it(
-    hybrid_manager, takes_16, reason, tmp_path, log, monkeypatch
-):
-    """As in Llama 4, the first layer's attention is chunked. Its chunks are too long to change the result."""
+def chunk_first_layer(monkeypatch, takes_16=True):
+    """Llama's first layer gets chunked attention, as in Llama 4. Its chunks are too long to change the result."""
     from vllm.model_executor.layers.attention import ChunkedLocalAttention
     from vllm.model_executor.models import llama
     from vllm.v1.attention.backend import MultipleOf
@@ -399,12 +391,40 @@ def test_layers_stay_unpacked_one_by_one_where_vllm_allows_it(
     elif torch.cuda.is_available():
         pytest.skip("a GPU's backends take blocks of 16")
     monkeypatch.setattr(llama, "Attention", first_chunked)
+
+
+@pytest.mark.parametrize(
+    ("hybrid_manager", "takes_16", "reason"),
+    [(False, True, None), (True, True, "pages that vLLM would pad"), (False, False, "other layers, whose backend")],
+)
+def test_layers_stay_unpacked_one_by_one_where_vllm_allows_it(
+    hybrid_manager, takes_16, reason, tmp_path, log, monkeypatch
+):
+    chunk_first_layer(monkeypatch, takes_16)
     model, options = model_of(), {"block_size": 32, "disable_hybrid_kv_cache_manager": not hybrid_manager}
     with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED | options) as llm:
         assert packed_layers_of(llm) == ([] if reason else [1])
         assert_right(generate(llm, prompts_of(5, 200, 31) + prompts_of(9, 30, shared=70)), model)
     assert "such as model.layers.0.self_attn.attn, is not packed, because of chunked local attention" in log.text
     assert reason is None or f"model.layers.1.self_attn.attn, is not packed, because of {reason}" in log.text
+
+
+def test_a_copied_block_has_both_its_packed_and_its_unpacked_layers(tmp_path, monkeypatch):
+    def copy(worker):
+        layers = worker.vllm_config.compilation_config.static_forward_context.values()
+        new = types.SimpleNamespace(block_ids=[[9]])
+        step = {"scheduled_new_reqs": [new], "scheduled_cached_reqs": types.SimpleNamespace(new_block_ids=[])}
+        step |= {"num_scheduled_tokens": {"new": 1}, "total_num_scheduled_tokens": 1, "new_block_ids_to_zero": [9]}
+        worker._prepare(types.SimpleNamespace(kv_cache_block_copies=[(1, 9)], **step))
+        return [(layer.kv_cache[2:4], layer.kv_cache[18:20]) for layer in layers]
+
+    chunk_first_layer(monkeypatch)
+    options = CHUNKED | {"block_size": 32, "disable_hybrid_kv_cache_manager": True}
+    with engine(saved(model_of(), tmp_path), welter=PACKED, **options) as llm:
+        generate(llm, prompts_of(100), 1)
+        (pairs,) = llm.collective_rpc(copy)
+        assert packed_layers_of(llm) == [1] and len(pairs) == 2
+        assert all(source.any() and torch.equal(source, target) for source, target in pairs)
 
 
 def offloading_with(**settings):

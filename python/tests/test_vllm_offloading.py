@@ -11,7 +11,16 @@ import numpy as np
 import pytest
 import torch
 
-from vllm_cache_support import CHUNKED, PACKED, latent_model, pool_of, prompts_of, with_noisy_cache, with_overflows
+from vllm_cache_support import (
+    CHUNKED,
+    PACKED,
+    hybrid_model,
+    latent_model,
+    pool_of,
+    prompts_of,
+    with_noisy_cache,
+    with_overflows,
+)
 from vllm_support import assert_right, engine, generate, graphed, logits_in, model_of, saved
 
 pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
@@ -175,8 +184,18 @@ def test_pages_of_random_bits_come_back_whole(tmp_path, monkeypatch):
     assert len(read) == 2 and all(torch.equal(read[name], written[name]) for name in written)
 
 
-def test_a_load_that_outgrows_both_caches(tmp_path):
+def test_a_load_that_outgrows_both_caches(tmp_path, monkeypatch):
     """Requests are pre-empted, blocks are reused while they are on their way, and the host evicts its own."""
+    from welter.integrations.vllm.worker import Worker
+
+    def watch(worker, step, run=Worker.execute_model):
+        """vLLM's newer runner zeroes reused blocks first of all, so their transfers must have ended before it starts."""
+        flushed.extend(jobs := getattr(step.kv_connector_metadata, "jobs_to_flush", None) or ())
+        assert not worker.welter_offloading._rests.keys() & set(jobs)
+        return run(worker, step)
+
+    flushed = []
+    monkeypatch.setattr(Worker, "execute_model", watch)
     model, draw, block_bytes = with_noisy_cache(model_of()), random.Random(0), 2 * 2 * 2 * 1576
     options = CHUNKED | {"num_gpu_blocks_override": 20} | offloading(48 * 16384, offload_prompt_only=False)
     prefixes, restored = prompts_of(*[100] * 8), 0
@@ -189,7 +208,7 @@ def test_a_load_that_outgrows_both_caches(tmp_path):
             assert_right(results, model)
             restored += sum(result.num_cached_tokens for result in results)
         (saved_bytes,) = llm.collective_rpc(lambda worker: worker.welter_offloading.saved_bytes)
-        assert restored >= 5 * 96 and 0 < saved_bytes <= 48 * block_bytes / 3
+        assert flushed and restored >= 5 * 96 and 0 < saved_bytes <= 48 * block_bytes / 3
         assert pool_of(llm).used <= 3 * 20 * 8  # Entries of overwritten pages are swept.
 
 
@@ -208,3 +227,11 @@ def test_the_benchmark_finds_more_tokens_in_the_same_host_memory(tmp_path, monke
         assert [row["figure"] for row in times] == ["restore 96", "first token 96"]
         held.append(memory["host_tokens"] / memory["host_bytes"])
     assert held[1] >= 1.28 * held[0]
+
+
+def test_a_hybrid_models_states_travel_beside_its_pages(tmp_path):
+    """Both kinds of layer take turns in the same memory, and a block is many pages."""
+    model, options = hybrid_model(), {"max_model_len": 1024, "enable_prefix_caching": True} | offloading(64 << 20)
+    with engine(saved(model, tmp_path), welter=PACKED, **options) as llm:
+        block_tokens = llm.llm_engine.vllm_config.cache_config.block_size
+        assert_restored(llm, model, prompts_of(block_tokens + 9), block_tokens)

@@ -41,6 +41,15 @@ def with_noisy_cache(model):
     return model
 
 
+def hybrid_model():
+    """One recurrent layer, and one whose values all overflow."""
+    layers = {"layer_types": ["linear_attention", "full_attention"], "num_experts": 2}
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "moe_intermediate_size": 128}
+    model = model_of("qwen3_next", **layers, **heads, num_experts_per_tok=2, shared_expert_intermediate_size=128)
+    model.model.layers[1].self_attn.v_proj.weight.data[::2] *= 2**-40
+    return model
+
+
 def latent_model(monkeypatch, **overrides):
     """DeepSeek V3 without experts. Half the channels of its first layer's latents are tiny, so those overflow."""
     from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding

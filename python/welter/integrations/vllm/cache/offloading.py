@@ -83,7 +83,8 @@ class PackedOffloading:
         return is_accepted
 
     def get_finished(self) -> list[Any]:
-        copied, finished, self._copied = [*self._copied, *self._worker.get_finished()], [], []
+        copied, self._copied = [*self._copied, *self._worker.get_finished()], []
+        finished: list[Any] = []
         for result in copied:
             arrival = self._arrivals.get(result.job_id)
             if not result.success:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.config import set_current_vllm_config
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.worker.worker_base import WorkerBase
 
@@ -21,7 +22,8 @@ class PackedWorker(WorkerBase):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         layers.pack_new_layers()
         super().load_model(*args, **kwargs)
-        self._packed_layers = layers.settle(self.vllm_config)
+        with set_current_vllm_config(self.vllm_config):
+            self._packed_layers = layers.settle(self.vllm_config)
         writers = [layer.impl for layer in self._packed_layers.values() if layer.impl.has_own_keys]
         self.welter_store = Store(writers, pool_fraction_of(self.vllm_config) or 0, self.device)
         for layer in self._packed_layers.values():
@@ -53,8 +55,8 @@ class PackedWorker(WorkerBase):
         return result
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        if self.welter_offloading is None and self._packed_layers and is_offloading(self.vllm_config):
-            self._join_offloading()
+        if self._packed_layers and is_offloading(self.vllm_config):
+            self._flush_offloading(scheduler_output.kv_connector_metadata)
         if scheduler_output.total_num_scheduled_tokens:  # Otherwise the cache may be asleep.
             self._prepare(scheduler_output)
         return super().execute_model(scheduler_output)
@@ -77,11 +79,15 @@ class PackedWorker(WorkerBase):
             self.welter_store.clear()
         return result
 
-    def _join_offloading(self) -> None:
-        """This waits for the first step, because vLLM 0.36 may give the connector its cache only after warming up."""
-        side = get_kv_transfer_group().connector_worker
-        side.worker = PackedOffloading(side, self._packed_layers, self.welter_store, self.device)
-        self.welter_offloading = side.worker
+    def _flush_offloading(self, transfers: Any) -> None:
+        """Ends the transfers whose blocks this step reuses. vLLM may do so only after it has zeroed those blocks."""
+        connector = get_kv_transfer_group()
+        if self.welter_offloading is None:  # vLLM 0.36 may give the connector its cache only after warming up.
+            side = connector.connector_worker
+            side.worker = PackedOffloading(side, self._packed_layers, self.welter_store, self.device)
+            self.welter_offloading = side.worker
+        if transfers is not None and transfers.jobs_to_flush:
+            connector.handle_preemptions(transfers)
 
     def _finish_transfers(self) -> None:
         if self.welter_offloading is not None:
@@ -91,11 +97,7 @@ class PackedWorker(WorkerBase):
         requests, drafts = len(step.num_scheduled_tokens), self.vllm_config.num_speculative_tokens
         # A request's first token lies in one page, and every sixteen further ones, or fewer, may need another.
         further = step.total_num_scheduled_tokens - requests + (requests * (drafts + 1) if drafts else 0)
-        copies = []
-        if step.kv_cache_block_copies:
-            if self.welter_offloading is not None:  # A copy's target may still be on its way to the host.
-                get_kv_transfer_group().handle_preemptions(step.kv_connector_metadata)
-            copies = self._take_copies(step)
+        copies = self._take_copies(step) if step.kv_cache_block_copies else []
         copied_pages = sum(block_pages * len(blocks) for _, block_pages, blocks in copies)
         self.welter_store.make_room(requests + min(further, further // PAGE_TOKENS + requests) + copied_pages)
         for copy in copies:
