@@ -25,6 +25,7 @@ WELTER = {
 # These take the BF16 model. FP8 is vLLM's own, and is lossy: it shows what giving up the exact weights would buy.
 OTHERS = {
     "glyd": ["--quantization=glyd"],
+    "kv": ['--additional-config={"welter": {"kv_cache": "palette"}}'],
     "fp8": ["--quantization=fp8"],
     "fp8+kv": ["--quantization=fp8", '--additional-config={"welter": {"kv_cache": "palette"}}'],
 }

@@ -91,7 +91,7 @@ def measure(name: str, options: list[str], arguments: argparse.Namespace) -> lis
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    contenders.add_arguments(parser, ["bf16", "palette+kv"])
+    contenders.add_arguments(parser, ["bf16", "kv"])
     parser.add_argument("--prefixes", nargs="+", type=int, default=[1024, 8192, 16000], help="in tokens")
     parser.add_argument("--host-gib", type=float, default=4)
     parser.add_argument("--rounds", type=int, default=5)

@@ -189,7 +189,7 @@ def test_a_load_that_outgrows_both_caches(tmp_path, monkeypatch):
     from welter.integrations.vllm.worker import Worker
 
     def watch(worker, step, run=Worker.execute_model):
-        """vLLM's newer runner zeroes reused blocks first of all, so their transfers must have ended before it starts."""
+        """vLLM's newer runner zeroes reused blocks first, so their transfers must have ended before it starts."""
         flushed.extend(jobs := getattr(step.kv_connector_metadata, "jobs_to_flush", None) or ())
         assert not worker.welter_offloading._rests.keys() & set(jobs)
         return run(worker, step)
