@@ -73,6 +73,7 @@ def _tune_new_shapes(name: str, index: int, matrices: list[Matrix], room_bytes: 
         return [matrix for matrix in matrices if _shape_of(matrix) not in known]
 
     try:
+        plan.parent.mkdir(parents=True, exist_ok=True)
         # One process tunes at a time. Ranks with the same shapes wait for it, and then find nothing new.
         held = FileLock(plan.with_suffix(".lock")).acquire(timeout=max(deadline - time.monotonic(), 0))
     except Timeout:
