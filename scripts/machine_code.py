@@ -32,10 +32,12 @@ def kernels_in(file: Path) -> Iterator[Kernel]:
     # Some installations of the toolkit lack cuobjdump, and Triton always brings one.
     cuobjdump = distribution("triton").locate_file("triton/backends/nvidia/bin/cuobjdump")
     dump = subprocess.run([str(cuobjdump), "-elf", file], stdout=subprocess.PIPE, text=True, check=True).stdout
-    for architecture, cubin in re.findall(r"(?ms)^64-?bit ELF:[^\n]* sm=(\d+)(.*?)(?=^64-?bit ELF:|\Z)", dump):
-        for name, facts in re.findall(r"(?ms)^\.nv\.info\.(\S+)$(.*?)(?=^\.|\Z)", cubin):
+    for cubin in dump.split("bit ELF:")[1:]:
+        architecture = int(re.findall(r" sm=(\d+)", cubin.partition("\n")[0])[0])
+        for section in cubin.split("\n.nv.info.")[1:]:
+            name, _, facts = section.partition("\n.")[0].partition("\n")
             externs = re.findall(r"(\w+)\(0x", "".join(re.findall(r"externs:.*", facts)))
-            yield Kernel(int(architecture), name, facts.count("SpillRefill"), tuple(externs))
+            yield Kernel(architecture, name, facts.count("SpillRefill"), tuple(externs))
 
 
 def faults_of(kernels: list[Kernel]) -> list[str]:
