@@ -23,7 +23,6 @@ specification.loader.exec_module(machine_code)
 
 # These spills are not mended yet. While one remains, the test is an expected failure; any other fault fails it.
 STILL_SPILL = (
-    "run_operation<",
     "fused_mma<welter::layout::PaletteCode, 64>",
     "fused_mma<welter::layout::DenseCode, 8>",
     "fused_wide_mma<welter::layout::HuffmanCode, 112>",

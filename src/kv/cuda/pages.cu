@@ -8,9 +8,11 @@ namespace welter::cuda {
 namespace {
 
 constexpr int kWarps = 4;
+/// Without this bound, ptxas spills registers to fit more blocks on an SM.
+constexpr int kSmBlocks = 8;
 
 template <class Operation>
-__global__ void __launch_bounds__(kWarps* simt::kLanes) run_operation(const Operation operation) {
+__global__ void __launch_bounds__(kWarps* simt::kLanes, kSmBlocks) run_operation(const Operation operation) {
   __shared__ simt::Words<4> planes[kWarps][kv::kMostCorrectionBytes / 16];
   const int warp = threadIdx.x / simt::kLanes;
   const unsigned sheet = blockIdx.x * kWarps + warp;
