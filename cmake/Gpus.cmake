@@ -1,15 +1,18 @@
 # Which GPUs the portable kernels are compiled for.
 
 # Sets `result` to the numbers of the architectures that get machine code, such as 80;90. A driver refuses PTX from a
-# toolkit newer than itself, so each card needs machine code. A wheel is for every card, and so is a build with no card to
-# go by, as in a container. Any other is for the cards that are present, and for Ampere, whose code is the most portable.
+# toolkit newer than itself, so each card needs machine code. A wheel is for every card. Any other build is for the cards
+# that are present, or else for Hopper, and always for Ampere, whose code is the most portable.
 function(welter_choose_gpus result)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                   OUTPUT_VARIABLE cards RESULT_VARIABLE status ERROR_QUIET)
   string(REGEX MATCHALL "[0-9]+\\.[0-9]" cards "${cards}")
   list(FILTER cards EXCLUDE REGEX "^[0-7]\\.")
-  if(SKBUILD OR WELTER_ALL_GPUS OR NOT status EQUAL 0 OR NOT cards)
+  if(SKBUILD OR WELTER_ALL_GPUS)
     set(${result} 80 86 89 90 100 120 PARENT_SCOPE)
+    return()
+  elseif(NOT status EQUAL 0 OR NOT cards)
+    set(${result} 80 90 PARENT_SCOPE)
     return()
   endif()
 

@@ -43,8 +43,8 @@ def test_each_card_gets_the_nearest_code_that_it_runs(cards, expected, tmp_path)
 
 
 @pytest.mark.parametrize(("cards", "status"), [("", 0), ("7.5\n", 0), ("[N/A]\n", 0), ("NVML version: 580.95\n", 18)])
-def test_without_a_usable_card_every_gpu_gets_code(cards, status, tmp_path):
-    assert options_with(tmp_path, cards, status=status) == EVERY_GPU
+def test_without_a_usable_card_ampere_and_hopper_get_code(cards, status, tmp_path):
+    assert options_with(tmp_path, cards, status=status) == ["80,code=[sm_80]", "90,code=[sm_90,compute_90]"]
 
 
 @pytest.mark.parametrize("definition", ["-DSKBUILD=2", "-DWELTER_ALL_GPUS=ON"])
