@@ -11,6 +11,13 @@ if(WELTER_HAS_CUDA)
   target_link_libraries(welter_bench PRIVATE welter_cuda_runtime)
 endif()
 
+set(WELTER_CUTLASS "" CACHE PATH "CUTLASS's include folder, for `welter bench --cutlass`")
+if(WELTER_HAS_CUDA AND WELTER_CUTLASS)
+  target_sources(welter_bench PRIVATE cutlass_control.cu)
+  set_source_files_properties(cutlass_control.cu PROPERTIES INCLUDE_DIRECTORIES ${WELTER_CUTLASS})
+  set_source_files_properties(bench.cpp PROPERTIES COMPILE_DEFINITIONS WELTER_HAS_CUTLASS)
+endif()
+
 # Results name the commit that was built. Git's log of HEAD changes with every commit, and then CMake runs again.
 execute_process(COMMAND git rev-parse --short=12 HEAD WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
   OUTPUT_VARIABLE commit OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "cublas_control.hpp"
+#include "cutlass_control.hpp"
 #include "schedules.hpp"
 #include "trials.hpp"
 #include "weights/linear/cublas.hpp"
@@ -18,6 +19,12 @@ namespace {
 
 constexpr int kStaleByte = 0xff;
 
+#ifdef WELTER_HAS_CUTLASS
+constexpr bool kHasCutlass = true;
+#else
+constexpr bool kHasCutlass = false;
+#endif
+
 double microseconds_of(const Trial& trial) { return trial.row.microseconds(); }
 
 bool same_but_for_pdl(const Schedule& first, Schedule second) {
@@ -25,7 +32,8 @@ bool same_but_for_pdl(const Schedule& first, Schedule second) {
   return first == second;
 }
 
-/// Gives each of our rows the time of its controls: cuBLAS, and the fastest uncompressed kernel launched the same way.
+/// Gives each of our rows the time of its controls: the library, and the fastest uncompressed kernel launched the same
+/// way.
 void compare_with_controls(std::span<Trial> trials) {
   for (Trial& trial : trials) {
     Row& row = trial.row;
@@ -33,7 +41,7 @@ void compare_with_controls(std::span<Trial> trials) {
     for (const Trial& other : trials) {
       const Row& control = other.row;
       if (!control.is_timed()) continue;
-      if (control.subject == Subject::cublas) row.cublas_microseconds = control.microseconds();
+      if (control.subject == Subject::library) row.library_microseconds = control.microseconds();
       if (control.matrix && control.matrix->layout == Layout::dense && control.mode == Mode::fast && control.schedule &&
           control.schedule->pdl == row.schedule->pdl) {
         row.dense_microseconds = std::min(control.microseconds(), row.dense_microseconds.value_or(HUGE_VAL));
@@ -42,9 +50,9 @@ void compare_with_controls(std::span<Trial> trials) {
   }
 }
 
-void keep_fastest_cublas(std::vector<Trial>& trials) {
-  const auto is_cublas = [](const Trial& trial) { return trial.row.subject == Subject::cublas; };
-  const auto first_of_ours = std::ranges::find_if_not(trials, is_cublas);
+void keep_fastest_library(std::vector<Trial>& trials) {
+  const auto is_library = [](const Trial& trial) { return trial.row.subject == Subject::library; };
+  const auto first_of_ours = std::ranges::find_if_not(trials, is_library);
   if (first_of_ours == trials.begin()) return;
   std::ranges::sort(trials.begin(), first_of_ours, {}, microseconds_of);
   trials.erase(trials.begin() + 1, first_of_ours);
@@ -226,7 +234,7 @@ class CaseRun {
   const std::vector<Trial>& ranked_cublas(std::int64_t tokens, std::int64_t padded_tokens) {
     std::vector<Trial>& algorithms = cublas_[padded_tokens];
     if (!algorithms.empty()) return algorithms;
-    Row row = new_row(Subject::cublas, timing_.plain());
+    Row row = new_row(Subject::library, timing_.plain());
     row.tokens = tokens;
     row.padded_tokens = padded_tokens;
     if (!trials_.attempt(row, [&] { algorithms = cublas_trials(row, timing_, cublas_workspace_, rig_.queue()); })) {
@@ -235,6 +243,31 @@ class CaseRun {
     trials_.time_in_short_turns(algorithms, timing_, 0, 1);
     std::ranges::sort(algorithms, {}, microseconds_of);
     return algorithms;
+  }
+
+  /// The three fastest of CUTLASS's tiles and splits.
+  std::vector<Trial> cutlass_finalists(std::int64_t tokens) {
+    Row row = new_row(Subject::library, timing_.plain());
+    row.tokens = tokens;
+    std::vector<Trial> gemms;
+    trials_.attempt(row, [&] {
+      if constexpr (kHasCutlass) {
+        for (const CutlassGemm& gemm : cutlass_gemms(timing_.dense(0), timing_.product(tokens), rig_.queue())) {
+          gemms.push_back({row, [this, gemm](int copy) { gemm.launch(timing_.dense(copy).data); }, kLibraryErrorLimit});
+          gemms.back().row.algorithm = gemm.name;
+        }
+      }
+    });
+    if (!row.failure.empty()) return {{row, nullptr}};
+    trials_.time_in_short_turns(gemms, timing_, 0, 1);
+    std::ranges::sort(gemms, {}, microseconds_of);
+    // One that fails might have been the fastest, so it fails the run.
+    for (const Trial& gemm : gemms) {
+      if (!gemm.row.failure.empty()) results_.add(gemm.row);
+    }
+    std::erase_if(gemms, [](const Trial& gemm) { return !gemm.row.is_timed(); });
+    gemms.resize(std::min<std::size_t>(gemms.size(), 3));
+    return gemms;
   }
 
   /// The fastest schedule of each family, on the tuning weights.
@@ -289,9 +322,11 @@ class CaseRun {
 
   void measure_products(std::int64_t tokens) {
     std::vector<Trial> finalists;
-    if (options_.device.is_cuda() && !options_.once) finalists = cublas_finalists(tokens);
-    const bool has_cublas = !finalists.empty() && finalists.front().row.is_timed();
-    const double estimate = has_cublas ? microseconds_of(finalists.front()) : read_microseconds_;
+    if (options_.device.is_cuda() && !options_.once) {
+      finalists = options_.cutlass ? cutlass_finalists(tokens) : cublas_finalists(tokens);
+    }
+    const bool has_library = !finalists.empty() && finalists.front().row.is_timed();
+    const double estimate = has_library ? microseconds_of(finalists.front()) : read_microseconds_;
     for (const Packed& packed : packed_) {
       for (const Mode mode : is_control(packed) ? std::vector{Mode::fast} : options_.modes) {
         Row row = new_row(Subject::product, packed.timing->copies);
@@ -324,7 +359,7 @@ class CaseRun {
     } else {
       trials_.time_interleaved(finalists, timing_, estimate);
     }
-    keep_fastest_cublas(finalists);
+    keep_fastest_library(finalists);
     compare_with_controls(finalists);
     for (Trial& trial : finalists) {
       // Energy takes seconds a row, so after a sweep it is spent on the winners alone.
@@ -350,6 +385,10 @@ class CaseRun {
 }  // namespace
 
 int run(const Options& options) {
+  if (options.cutlass && !(kHasCutlass && options.device.is_cuda())) {
+    throw Error(
+        "--cutlass needs a GPU, and a build with -DWELTER_CUTLASS=FOLDER, which names CUTLASS's include folder");
+  }
   const std::unique_ptr<Rig> rig = make_rig(options.device, options.threads);
   const Board board(options.device);
   Results results(options, *rig, board);

@@ -22,6 +22,7 @@ struct Options {
   std::vector<Kernel> kernels;             ///< Empty allows all.
   std::vector<std::string> schedules;      ///< Edits of the default schedule, timed in place of the candidates.
   std::vector<Mode> modes = {Mode::fast};  ///< The choice of `Linear` in each of these is timed.
+  bool cutlass = false;                    ///< CUTLASS's mma.sync GEMM is the control, in place of cuBLAS.
   bool pdl = false;                        ///< Time each schedule with PDL too.
   bool sweep = false;                      ///< Tune on other weights first, and time the winners.
   bool reuse = false;                      ///< Also time one copy of the weights, which may stay in the cache.

@@ -21,15 +21,13 @@ std::vector<std::int64_t> paddings(std::int64_t tokens) {
 #ifdef WELTER_HAS_CUDA
 std::vector<Trial> cublas_trials(const Row& row, const Workload& workload, const Buffer& workspace,
                                  const Queue& queue) {
-  // Some algorithms round partial sums to BF16. They are less exact than ours must be, yet count as the baseline.
-  constexpr double kErrorLimit = 64;
   std::vector<Trial> trials;
   const Product product = workload.product(row.padded_tokens);
   for (const auto& algorithm : cublas_algorithms(workload.dense(0), product, workspace.size(), queue.device)) {
     const auto launch = [&workload, &workspace, product, algorithm, queue](int copy) {
       cublas_multiply(workload.dense(copy), product, algorithm, workspace.span(), queue);
     };
-    trials.push_back({row, launch, kErrorLimit});
+    trials.push_back({row, launch, kLibraryErrorLimit});
   }
   return trials;
 }

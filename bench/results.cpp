@@ -17,10 +17,12 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr std::array<std::string_view, 6> kSubjects = {"product", "candidate", "cublas", "read", "decode", "encode"};
+constexpr std::array<std::string_view, 6> kSubjects = {"product", "candidate", "", "read", "decode", "encode"};
 constexpr std::string_view kColumns = "{:>6}  {:<26}{:>10}{:>8}{:>8}{:>8}{:>8}{:>8}  {}\n";
 
-std::string_view subject_name(Subject subject) { return kSubjects.at(static_cast<std::size_t>(subject)); }
+std::string_view subject_name(Subject subject, Library library) {
+  return subject == Subject::library ? library.key : kSubjects.at(static_cast<std::size_t>(subject));
+}
 
 double rounded(double value) { return std::round(value * 1e4) / 1e4; }
 
@@ -35,14 +37,16 @@ Json schedule_json(const Schedule& schedule, Layout layout, bool on_gpu) {
   return json;
 }
 
-void add_times(const Row& row, Json& json) {
+void add_times(const Row& row, Library library, Json& json) {
   const double microseconds = row.microseconds();
   json["microseconds"] = rounded(microseconds);
   if (row.subject == Subject::candidate) return;
   json["fastest_microseconds"] = rounded(std::ranges::min(row.samples));
   json["slowest_microseconds"] = rounded(std::ranges::max(row.samples));
   json["gigabytes_per_second"] = rounded(static_cast<double>(row.bytes) / microseconds / 1e3);
-  if (row.cublas_microseconds) json["speedup_over_cublas"] = rounded(*row.cublas_microseconds / microseconds);
+  if (row.library_microseconds) {
+    json[fmt::format("speedup_over_{}", library.key)] = rounded(*row.library_microseconds / microseconds);
+  }
   if (row.dense_microseconds) json["speedup_over_dense"] = rounded(*row.dense_microseconds / microseconds);
   if (row.millijoules) json["millijoules"] = rounded(*row.millijoules);
   if (row.watts) json["watts"] = rounded(*row.watts);
@@ -58,11 +62,12 @@ Json case_json(const Case& source) {
           {"in_features", source.shape.in_features}};
 }
 
-Json row_json(const Row& row, bool on_gpu) {
-  Json json = {{"subject", subject_name(row.subject)}};
+Json row_json(const Row& row, Library library, bool on_gpu) {
+  Json json = {{"subject", subject_name(row.subject, library)}};
   json.update(case_json(*row.source));
   if (row.tokens != 0) json["tokens"] = row.tokens;
   if (row.padded_tokens != 0) json["padded_tokens"] = row.padded_tokens;
+  if (!row.algorithm.empty()) json["algorithm"] = row.algorithm;
   if (row.matrix) json["layout"] = layout_name(row.matrix->layout);
   if (row.matrix && row.matrix->packed_bytes != 0) {
     json["bits_per_weight"] = rounded(row.matrix->bits_per_weight());
@@ -79,7 +84,7 @@ Json row_json(const Row& row, bool on_gpu) {
     json["default"] = row.is_default;
     json["tuned"] = row.is_tuned;
   }
-  if (row.is_timed()) add_times(row, json);
+  if (row.is_timed()) add_times(row, library, json);
   if (row.error) json["error"] = rounded(*row.error);
   if (!row.failure.empty()) json["failure"] = row.failure;
   return json;
@@ -108,8 +113,8 @@ std::string heading(const Case& source) {
                      source.real ? "real" : "synthetic", source.weights);
 }
 
-std::string summary_table(std::span<const Summary> summaries, bool on_gpu) {
-  std::string text = fmt::format("\nSummary: the built-in rule's speed-up over {}\n", on_gpu ? "cuBLAS" : "dense");
+std::string summary_table(std::span<const Summary> summaries, std::string_view control) {
+  std::string text = fmt::format("\nSummary: the built-in rule's speed-up over {}\n", control);
   const Case* source = nullptr;
   for (const Summary& summary : summaries) {
     if (summary.source != std::exchange(source, summary.source)) text += heading(*summary.source);
@@ -123,9 +128,9 @@ std::string summary_table(std::span<const Summary> summaries, bool on_gpu) {
   return text;
 }
 
-std::string title(const Row& row) {
-  if (!row.matrix) return std::string(subject_name(row.subject));
-  if (!row.schedule) return fmt::format("{} {}", subject_name(row.subject), layout_name(row.matrix->layout));
+std::string title(const Row& row, Library library) {
+  if (!row.matrix) return std::string(subject_name(row.subject, library));
+  if (!row.schedule) return fmt::format("{} {}", subject_name(row.subject, library), layout_name(row.matrix->layout));
   std::string name = pipeline_name(row.schedule->pipeline, row.matrix->layout);
   if (row.schedule->pipeline == Pipeline::full_decode) name += fmt::format(" {}", layout_name(row.matrix->layout));
   return name + (row.schedule->pdl ? " +pdl" : "");
@@ -144,6 +149,7 @@ std::string remarks(const Row& row, bool on_gpu) {
     if (row.is_default) parts.emplace_back("default");
     if (row.is_tuned) parts.emplace_back("tuned");
   }
+  if (!row.algorithm.empty()) parts.push_back(row.algorithm);
   if (row.mode != Mode::fast) parts.emplace_back(mode_name(row.mode));
   if (row.padded_tokens > row.tokens) parts.push_back(fmt::format("padded to {} tokens", row.padded_tokens));
   if (row.is_timed() && row.copies > 0 && !row.beyond_cache) {
@@ -155,7 +161,9 @@ std::string remarks(const Row& row, bool on_gpu) {
 }  // namespace
 
 Results::Results(const Options& options, const Rig& rig, const Board& board)
-    : table_(!options.json), on_gpu_(options.device.is_cuda()) {
+    : table_(!options.json),
+      on_gpu_(options.device.is_cuda()),
+      library_(options.cutlass ? Library{"cutlass", "CUTLASS"} : Library{"cublas", "cuBLAS"}) {
   const Provenance facts = provenance(rig, board);
   if (options.json) json_.push_back(&std::cout);
   if (!options.output.empty()) {
@@ -170,6 +178,7 @@ Results::Results(const Options& options, const Rig& rig, const Board& board)
   for (const auto& [name, value] : facts) run[name] = value;
   run["threads"] = rig.queue().threads;
   run["cache_bytes"] = rig.cache_bytes();
+  if (on_gpu_) run["control"] = library_.key;
   run["quick"] = options.quick;
   run["energy"] = energy;
   run["tolerance"] = "2^-8 |y| + 2^-10 sqrt(sum (w x)^2), against FP32; error is the largest fraction of it";
@@ -182,7 +191,8 @@ Results::Results(const Options& options, const Rig& rig, const Board& board)
 void Results::add(const Row& row) {
   if (!row.failure.empty()) ++failures_;
   if (row.subject == Subject::product && row.is_default && row.copies > 1) rule_rows_.push_back(row);
-  if (!json_.empty()) write_json(fmt::format("{}{}\n", rows_++ == 0 ? " " : ",", one_line(row_json(row, on_gpu_))));
+  if (!json_.empty())
+    write_json(fmt::format("{}{}\n", rows_++ == 0 ? " " : ",", one_line(row_json(row, library_, on_gpu_))));
   if (table_ && (row.subject != Subject::candidate || !row.failure.empty())) print(row);
   require_written();
 }
@@ -199,7 +209,8 @@ void Results::finish() {
     write_json(fmt::format("{}{}\n", &summary == summaries.data() ? " " : ",", one_line(summary_json(summary))));
   }
   write_json("]}\n");
-  if (table_ && !summaries.empty()) std::cout << summary_table(summaries, on_gpu_) << std::flush;
+  if (table_ && !summaries.empty())
+    std::cout << summary_table(summaries, on_gpu_ ? library_.title : "dense") << std::flush;
   json_.clear();
 }
 
@@ -211,17 +222,17 @@ void Results::print(const Row& row) {
   if (row.source != heading_) {
     heading_ = row.source;
     std::cout << heading(*heading_)
-              << fmt::format(kColumns, "tokens", "", "us", "GB/s", "cuBLAS", "dense", "ceiling", "mJ", "");
+              << fmt::format(kColumns, "tokens", "", "us", "GB/s", library_.title, "dense", "ceiling", "mJ", "");
   }
   const double microseconds = row.microseconds();
   const auto speedup = [&](std::optional<double> control) {
     return control && row.is_timed() ? fmt::format("{:.3f}x", *control / microseconds) : "";
   };
   std::cout << fmt::format(
-                   kColumns, row.tokens != 0 ? std::to_string(row.tokens) : "", title(row),
+                   kColumns, row.tokens != 0 ? std::to_string(row.tokens) : "", title(row, library_),
                    row.is_timed() ? fmt::format("{:.2f}", microseconds) : "",
                    row.is_timed() ? fmt::format("{:.1f}", static_cast<double>(row.bytes) / microseconds / 1e3) : "",
-                   speedup(row.cublas_microseconds), speedup(row.dense_microseconds),
+                   speedup(row.library_microseconds), speedup(row.dense_microseconds),
                    row.matrix && row.schedule ? fmt::format("{:.3f}x", 16 / row.matrix->bits_per_weight()) : "",
                    row.millijoules ? fmt::format("{:.2f}", *row.millijoules) : "", remarks(row, on_gpu_))
             << std::flush;

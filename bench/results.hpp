@@ -15,6 +15,12 @@ namespace welter::bench {
 
 /// The JSON is one object, {"run": {...}, "rows": [...], "summary": [...]}, with a line for each row. If the process
 /// is killed, appending "]}" completes it.
+/// How the control's library is named in JSON and in the table.
+struct Library {
+  std::string_view key;
+  std::string_view title;
+};
+
 class Results {
  public:
   Results(const Options& options, const Rig& rig, const Board& board);
@@ -35,6 +41,7 @@ class Results {
 
   bool table_;
   bool on_gpu_;
+  Library library_;
   std::ofstream file_;
   std::vector<std::ostream*> json_;
   std::vector<Row> rule_rows_;

@@ -16,7 +16,7 @@ namespace welter::bench {
 enum class Subject {
   product,    ///< One of our schedules, timed beside the controls.
   candidate,  ///< One of our schedules, timed briefly on the tuning weights.
-  cublas,
+  library,    ///< The uncompressed control: cuBLAS or CUTLASS.
   read,
   decode,
   encode
@@ -28,6 +28,7 @@ struct Row {
   std::int64_t tokens = 0;
   /// The tokens that cuBLAS was given, which are more than `tokens` if that is faster.
   std::int64_t padded_tokens = 0;
+  std::string algorithm;  ///< CUTLASS's tile and split.
   std::optional<MatrixInfo> matrix;
   std::optional<Schedule> schedule;
   Mode mode = Mode::fast;
@@ -37,7 +38,7 @@ struct Row {
   bool beyond_cache = false;
   std::int64_t bytes = 0;       ///< The bytes that the subject has to move.
   std::vector<double> samples;  ///< Microseconds for one launch.
-  std::optional<double> cublas_microseconds;
+  std::optional<double> library_microseconds;
   std::optional<double> dense_microseconds;
   std::optional<double> millijoules;
   std::optional<double> watts;

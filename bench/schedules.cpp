@@ -63,6 +63,13 @@ std::vector<Schedule> plain_schedules(const Linear& linear, std::int64_t tokens,
   }
   std::erase(schedules, built_in);
   schedules.insert(schedules.begin(), built_in);
+  // A named kernel also runs where the rule does not consider it, and ahead of `full-decode`.
+  for (const Kernel kernel : options.kernels) {
+    for (const Schedule& schedule : candidate_schedules(matrix, tokens, kernel, options.device)) {
+      if (std::ranges::find(schedules, schedule) == schedules.end()) schedules.push_back(schedule);
+    }
+  }
+  if (!options.kernels.empty()) std::stable_partition(schedules.begin(), schedules.end(), is_fused);
   std::erase_if(schedules, [&](const Schedule& schedule) {
     const bool wanted = matrix.layout == Layout::dense ? schedule.pipeline == Pipeline::direct
                                                        : allows(options.pipelines, schedule.pipeline);

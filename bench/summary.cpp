@@ -31,7 +31,7 @@ Summary fold(Summary summary, Sweep::const_iterator first, Sweep::const_iterator
   double logarithms = 0;
   for (; first != end; ++first) {
     const Row& row = *first->second;
-    const std::optional<double> control = on_gpu ? row.cublas_microseconds : row.dense_microseconds;
+    const std::optional<double> control = on_gpu ? row.library_microseconds : row.dense_microseconds;
     ++summary.counts;
     if (!control || !row.is_timed()) {
       ++summary.failures;

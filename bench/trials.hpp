@@ -17,6 +17,10 @@ struct Trial {
   double error_limit = 1;
 };
 
+/// Some of a library's algorithms round partial sums to BF16. They are less exact than ours must be, yet count as the
+/// baseline.
+inline constexpr double kLibraryErrorLimit = 64;
+
 /// A trial that throws or gives wrong outputs gets a failure in its row, and is skipped from then on.
 class Trials {
  public:

@@ -80,7 +80,7 @@ void add_bench(CLI::App& app) {
       ->excludes(model);
   add_list("--layout", arguments->layouts, "Layouts to time beside dense (default: palette,huffman)");
   auto* pipelines = add_list("--pipeline", arguments->pipelines, "Only these pipelines");
-  auto* kernels = add_list("--kernel", arguments->kernels, "Only these fused kernels: wgmma, mma");
+  auto* kernels = add_list("--kernel", arguments->kernels, "Only these fused kernels: wgmma, mma, mma-wide");
   auto* schedules =
       command
           ->add_option("--schedule", options.schedules, "Time the default schedule with edits, as in split=2,stages=4")
@@ -88,6 +88,7 @@ void add_bench(CLI::App& app) {
           ->excludes(pipelines, kernels);
   add_list("--mode", arguments->modes, "Modes to time: fast, batch-invariant (default: fast)")
       ->excludes(pipelines, kernels, schedules);
+  command->add_flag("--cutlass", options.cutlass, "Compare with CUTLASS's mma.sync GEMM in place of cuBLAS");
   command->add_flag("--pdl", options.pdl, "Time each schedule with programmatic dependent launch too");
   auto* quick =
       command->add_flag("--quick", options.quick, "Only the built-in rule and cuBLAS, in short turns: for many counts");

@@ -148,3 +148,27 @@ def test_results_that_cannot_be_printed_are_an_error(form):
     with Path("/dev/full").open("w") as full:
         result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
     assert result.returncode == 1 and "cannot write to standard output" in result.stderr
+
+
+def test_cutlass_is_the_control_where_it_can_be(device):
+    result = bench("--shape", "512x2048", "--tokens", "1,40,300", "--device", device, "--cutlass", "--quick", "--json")
+    if device == "cpu":
+        assert result.returncode == 1 and "--cutlass needs a GPU" in result.stderr
+        return
+    if "WELTER_CUTLASS" in result.stderr:
+        pytest.skip("needs a build with CUTLASS")
+    assert [row["tokens"] for row in rows_of(result, "cutlass")] == [1, 40, 300] and not rows_of(result, "cublas")
+    assert all(row["speedup_over_cutlass"] > 0 for row in rows_of(result, "product"))
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_stands_in_for_an_older_one_runs_that_ones_kernels(monkeypatch):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs a GPU that is newer than Ada")
+    monkeypatch.setenv("WELTER_GPU_ISA", "sm_89")
+    arguments = ("--shape", "512x2048", "--tokens", "1,100", "--quick", "--json")
+    result = bench(*arguments)
+    assert json.loads(result.stdout)["run"]["device"].endswith(" as sm_89")
+    assert all(row["kernel"].startswith("mma") for row in rows_of(result, "product"))
+    wide = rows_of(bench(*arguments, "--kernel", "mma-wide"), "product")
+    assert [row["kernel"] for row in wide] == ["mma-wide"] * 4

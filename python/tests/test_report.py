@@ -195,3 +195,10 @@ def test_any_other_file_is_refused_by_name(tmp_path, report, content):
     (tmp_path / "other.json").write_text(content)
     status, errors = report(tmp_path / "other.json")
     assert status == 1 and "other.json is not" in errors and not (tmp_path / "other.html").exists()
+
+
+def test_results_against_cutlass_are_not_shown_as_results_against_cublas(tmp_path, report):
+    path = write_results(tmp_path / "run.json", [product(1, 1.3)])
+    path.write_text(path.read_text().replace('"cublas": "13"', '"cublas": "13", "control": "cutlass"'))
+    status, errors = report(path)
+    assert status == 1 and "run.json compares with CUTLASS" in errors

@@ -13,7 +13,7 @@ Row product(std::int64_t tokens, double speedup, bool pdl = false) {
   row.matrix = MatrixInfo{.layout = Layout::palette};
   row.schedule.emplace().pdl = pdl;
   row.samples = {10};
-  row.cublas_microseconds = 10 * speedup;
+  row.library_microseconds = 10 * speedup;
   return row;
 }
 
@@ -38,7 +38,7 @@ TEST(Summary, KeepsPdlApartButCountsSchedulesThatHaveNone) {
 TEST(Summary, CountsAFailedProductAndAFailedControl) {
   std::vector rows{product(1, 1), product(2, 1), product(3, 1)};
   rows[0].failure = "wrong";
-  rows[1].cublas_microseconds.reset();
+  rows[1].library_microseconds.reset();
   EXPECT_EQ(summarise(rows, true).at(0).failures, 2);
 }
 

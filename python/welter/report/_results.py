@@ -150,6 +150,8 @@ def _figures(row: Json, *required: str, optional: Iterable[str] = ()) -> Json:
 
 def _add_run(results: Results, path: Path, document: Json, is_whole: bool) -> None:
     facts = document["run"]
+    if facts.get("control") == "cutlass":
+        raise Error(f"{path} compares with CUTLASS, and a report compares with cuBLAS: run without --cutlass")
     on_gpu = "cublas" in facts
     threads = 0 if on_gpu else int(facts["threads"])
     device = str(facts["device"]) + ("" if on_gpu else f" with {threads} thread{'' if threads == 1 else 's'}")

@@ -25,6 +25,37 @@ class TileDecoder {
     return {low, high_[step]};
   }
 
+  /// In place of `decode`, a kernel may get the high bytes of both steps from `decode_codes`, which has no branch, and
+  /// then `correct`. A verbatim strip is decoded too and the result discarded, which keeps branches out of the common
+  /// path.
+  WELTER_HOST_DEVICE void decode_codes() {
+    const PerStep<RankedQuads> quads = read_quads();
+    WELTER_UNROLL
+    for (int index = 0; index < kTileSteps * kStepQuads; ++index) {
+      high_[index / kStepQuads][index % kStepQuads] =
+          quads[index / kStepQuads].high_bytes(index % kStepQuads, palettes_);
+    }
+  }
+
+  [[nodiscard]] WELTER_HOST_DEVICE bool needs_correction() const { return entry_.needs_correction(); }
+
+  /// Reads the tail, and for a verbatim strip the code plane again. `tile` may name other copies of them.
+  WELTER_HOST_DEVICE void correct(const TileBytes& tile) {
+    if (!needs_correction()) [[likely]]
+      return;
+    if (entry_.is_verbatim()) [[unlikely]] {
+      high_ = {verbatim_high_bytes(tile, 0), verbatim_high_bytes(tile, tile.steps - 1)};
+    } else {
+      PatchReader patches(entry_);
+      WELTER_UNROLL
+      for (int step = 0; step < kTileSteps; ++step) {
+        patches.apply(tile.tail, entry_.patch_rounds(step), thread_ % kLanes, high_[step]);
+      }
+    }
+  }
+
+  [[nodiscard]] WELTER_HOST_DEVICE const PerStep<QuadWords>& high_bytes() const { return high_; }
+
   /// Writes the tile into a code plane of `Target`, which can then be read with this matrix's palettes and tails.
   template <class Target>
   WELTER_HOST_DEVICE void transcode(std::byte* target_tile) {
@@ -47,36 +78,19 @@ class TileDecoder {
     return reader_.read(tile_.tail, entry_, thread_ % kLanes, table_);
   }
 
-  /// Decodes both steps, with one test for corrections. A verbatim strip is decoded too and the result discarded, which
-  /// keeps branches out of the common path.
   WELTER_HOST_DEVICE void decode_high_bytes() {
-    const PerStep<RankedQuads> quads = read_quads();
-    WELTER_UNROLL
-    for (int index = 0; index < kTileSteps * kStepQuads; ++index) {
-      high_[index / kStepQuads][index % kStepQuads] =
-          quads[index / kStepQuads].high_bytes(index % kStepQuads, palettes_);
-    }
-    if (!entry_.needs_correction()) [[likely]]
-      return;
-    if (entry_.is_verbatim()) [[unlikely]] {
-      high_ = {verbatim_high_bytes(0), verbatim_high_bytes(tile_.steps - 1)};
-    } else {
-      PatchReader patches(entry_);
-      WELTER_UNROLL
-      for (int step = 0; step < kTileSteps; ++step) {
-        patches.apply(tile_.tail, entry_.patch_rounds(step), thread_ % kLanes, high_[step]);
-      }
-    }
+    decode_codes();
+    correct(tile_);
   }
 
-  [[nodiscard]] WELTER_HOST_DEVICE QuadWords verbatim_high_bytes(int step) const {
-    const auto code = Code::CodePlane::read(tile_.codes, step, thread_);
+  [[nodiscard]] WELTER_HOST_DEVICE QuadWords verbatim_high_bytes(const TileBytes& tile, int step) const {
+    const auto code = Code::CodePlane::read(tile.codes, step, thread_);
     QuadWords high;
     WELTER_UNROLL
     for (int quad = 0; quad < Code::kWords; ++quad) high[quad] = code[quad];
     WELTER_UNROLL
     for (int quad = Code::kWords; quad < kStepQuads; ++quad) {
-      high[quad] = load<Word>(tile_.tail, entry_.start_word() + verbatim_word(step, quad, thread_ % kLanes));
+      high[quad] = load<Word>(tile.tail, entry_.start_word() + verbatim_word(step, quad, thread_ % kLanes));
     }
     return high;
   }

@@ -246,7 +246,8 @@ void prepare(const PackedView& matrix, Pipeline pipeline, std::span<std::byte> s
   }
 }
 
-void multiply_routed(const PackedView& experts, const Routing& routing, const Product& product, const Queue& queue) {
+void multiply_routed(const PackedView& experts, const Routing& routing, const Product& product, const Queue& queue,
+                     std::optional<Kernel> kernel) {
   const MatrixInfo& info = experts.info;
   const std::int64_t count = std::ssize(routing.token_ends);
   if (count == 0 || info.out_features % count != 0) {
@@ -276,14 +277,15 @@ void multiply_routed(const PackedView& experts, const Routing& routing, const Pr
                             .rows = static_cast<int>(info.out_features / count),
                             .is_settled = routing.is_settled};
   const GpuProperties& gpu = scheduled_gpu(queue.device);
-  Schedule schedule = generation_of(gpu).grouped_schedule(info, complete.tokens, groups.count, gpu);
+  const Generation& generation = kernel ? generation_of(*kernel) : generation_of(gpu);
+  Schedule schedule = generation.grouped_schedule(info, complete.tokens, groups.count, gpu);
   if ((routing.scales != nullptr || cuda::follows_engine(complete.epilogue)) &&
       !has_following_kernel(info.layout, schedule, true)) {
     throw Error("on a GPU, only `palette` experts on Hopper take scales, swiglu_eager or swiglu_compiled");
   }
   if (routing.is_unsplit && schedule.split != 1) {
     schedule.split = 1;
-    schedule.blocks = generation_of(gpu).traits.has_persistent_blocks ? gpu.multiprocessors : 0;
+    schedule.blocks = generation.traits.has_persistent_blocks ? gpu.multiprocessors : 0;
   }
   const LaunchConfig config = configure_launch(info, complete.tokens, groups.count, schedule);
   run_fused(sections, complete, groups, schedule, config, {}, queue, routing.scales);

@@ -48,8 +48,9 @@ class ScheduledProduct {
 void prepare(const PackedView& matrix, Pipeline pipeline, std::span<std::byte> scratch, const Queue& queue,
              int multiprocessors = 0);
 
-/// See `Linear::multiply_routed`.
-void multiply_routed(const PackedView& experts, const Routing& routing, const Product& product, const Queue& queue);
+/// See `Linear::multiply_routed`. A GPU takes the rule's kernel, unless another is named.
+void multiply_routed(const PackedView& experts, const Routing& routing, const Product& product, const Queue& queue,
+                     std::optional<Kernel> kernel = {});
 
 // For a single product, these two make a `ScheduledProduct` and call its function of the same name.
 #pragma GCC visibility push(default)

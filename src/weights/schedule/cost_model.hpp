@@ -1,6 +1,6 @@
 #pragma once
 
-#include "welter/product.hpp"
+#include "weights/schedule/generation.hpp"
 
 namespace welter {
 
@@ -8,5 +8,8 @@ namespace welter {
 /// measurement. There must be no objection to the schedule. `groups` is 0 for a plain product.
 double estimated_microseconds(const MatrixInfo& matrix, std::int64_t tokens, int groups, const Schedule& schedule,
                               const GpuProperties& gpu);
+
+/// The same for the wide mma.sync kernel, from a count of cycles.
+double calculated_microseconds(const GemmProblem& problem, const Schedule& schedule);
 
 }  // namespace welter

@@ -4,9 +4,20 @@
 #include <vector>
 
 #include "base/gpu.hpp"
+#include "weights/schedule/cost_model.hpp"
 #include "welter/error.hpp"
 
 namespace welter {
+
+double Generation::estimated_microseconds(const GemmProblem& problem, const Schedule& schedule) const {
+  return welter::estimated_microseconds(problem.matrix, problem.tokens, problem.groups, schedule, problem.gpu);
+}
+
+std::span<const Generation* const> all_generations() {
+  // The wide kernel comes last until it has run on a GPU.
+  static const std::array generations{&sm90(), &sm80(), &sm80_wide()};
+  return generations;
+}
 
 const Generation& generation_of(Kernel kernel) {
   for (const Generation* generation : all_generations()) {

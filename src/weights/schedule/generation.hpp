@@ -1,9 +1,10 @@
-// All that scheduling must know about a generation of GPUs and its GEMM kernel. Each generation has one file here,
-// sm80.cpp or sm90.cpp, and its kernels are in the folder of the same name in weights/cuda/.
+// All that scheduling must know about a generation of GPUs and its GEMM kernel. Each kernel has one file here,
+// named for the folder in weights/cuda/ that holds it.
 #pragma once
 
 #include <array>
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "weights/cuda/gemm/arguments.hpp"
@@ -12,6 +13,14 @@ namespace welter {
 
 /// The reason why a schedule cannot run, or nothing if it can.
 using Objection = std::optional<std::string_view>;
+
+struct GemmProblem {
+  const MatrixInfo& matrix;
+  std::int64_t tokens;
+  const GpuProperties& gpu;
+  int groups = 0;  ///< The number of experts in a grouped GEMM, or 0 for a plain product.
+  int parts = 0;   ///< If not 0, in_features must be added up in this many parts.
+};
 
 /// The constants of the cost model that differ between kernels, in microseconds.
 struct KernelCosts {
@@ -22,6 +31,8 @@ struct KernelCosts {
 
 class Generation {
  public:
+  static constexpr std::array kDeepRings{2, 3, 4, 6};
+
   struct Traits {
     Kernel kernel;
     /// With clusters, the kernel can multicast, and adds up a split-K in shared memory and not in the workspace.
@@ -36,6 +47,10 @@ class Generation {
     /// The rule cuts the tokens into many tiles only if those are at least this wide.
     int narrowest_of_many_tiles;
     KernelCosts costs;
+    /// The depths of the ring of weights that the rule tries. The first is the least that the kernel takes.
+    std::span<const int> sensible_stages = kDeepRings;
+    /// The rule puts at most this many persistent blocks on an SM.
+    int most_persistent_on_an_sm = 2;
   };
 
   explicit Generation(const Traits& own_traits) : traits(own_traits) {}
@@ -48,11 +63,15 @@ class Generation {
   /// Checks the limits that are this kernel's own. `objection_to` checks those that all kernels have.
   [[nodiscard]] virtual Objection objection_to_schedule(Layout layout, const Schedule& schedule) const = 0;
   [[nodiscard]] virtual bool has_tile_width(Layout layout, int tile_tokens) const = 0;
-  [[nodiscard]] virtual int block_threads(int consumers) const = 0;
+  [[nodiscard]] virtual int block_threads(int consumers, int tile_tokens) const = 0;
   /// The registers that each thread has at launch.
   [[nodiscard]] virtual int registers(Layout layout, int tile_tokens) const = 0;
+  /// By default each stage of weights holds its own tails.
+  [[nodiscard]] virtual cuda::SharedOffsets shared_offsets(const MatrixInfo& matrix, const Schedule& schedule) const;
 
   // This generation's part of the built-in rule.
+  /// By default this is the model that was fitted to an H100, with `Traits::costs`.
+  [[nodiscard]] virtual double estimated_microseconds(const GemmProblem& problem, const Schedule& schedule) const;
   [[nodiscard]] virtual Pipeline fastest_pipeline(Layout resident, std::int64_t tokens) const = 0;
   /// The depth of the ring of activations that suits the rest of `schedule`, or 0 if there is no such ring.
   [[nodiscard]] virtual int activation_stages(const MatrixInfo& matrix, Schedule schedule,
@@ -70,15 +89,16 @@ class Generation {
 };
 
 const Generation& sm80();
+const Generation& sm80_wide();
 const Generation& sm90();
 
-/// The newest comes first.
-inline std::array<const Generation*, 2> all_generations() { return {&sm90(), &sm80()}; }
+/// The rule takes the first whose kernel a GPU runs.
+std::span<const Generation* const> all_generations();
 
 /// The generation that this kernel belongs to.
 const Generation& generation_of(Kernel kernel);
 
-/// The newest generation whose kernel this GPU runs.
+/// The first generation whose kernel this GPU runs.
 const Generation& generation_of(const GpuProperties& gpu);
 
 /// The properties that schedules are chosen for. Throws if the GPU does not exist or is too old.

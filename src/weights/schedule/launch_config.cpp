@@ -23,33 +23,8 @@ constexpr int kRegistersPerFile = 16384;
 int blocks_by_registers(const MatrixInfo& matrix, const Schedule& schedule) {
   const Generation& generation = generation_of(schedule.kernel);
   const int registers = generation.registers(multiplied_layout(matrix.layout, schedule.pipeline), schedule.tile_tokens);
-  const int warps = generation.block_threads(schedule.tile_rows / kTileRows) / kLanes;
+  const int warps = generation.block_threads(schedule.tile_rows / kTileRows, schedule.tile_tokens) / kLanes;
   return kRegistersPerFile / (registers * kLanes) / ceil_div(warps, kRegisterFiles);
-}
-
-SharedOffsets shared_offsets(const MatrixInfo& matrix, const Schedule& schedule) {
-  const Layout layout = multiplied_layout(matrix.layout, schedule.pipeline);
-  const int consumers = schedule.tile_rows / kTileRows;
-  const int tail_bytes = layout == Layout::dense ? 0
-                                                 : matrix.max_tile_bytes - tile_plane_bytes(matrix.layout) +
-                                                       kTailSlackBytes + kTilePaletteBytes;
-  const Generation::Traits& traits = generation_of(schedule.kernel).traits;
-  SharedOffsets shared;
-  shared.stages = schedule.stages;
-  shared.activation_stages = traits.has_activation_ring ? schedule.activation_stages : schedule.stages * kTileSteps;
-  shared.activations = SharedOffsets::kTable + (layout == matrix.layout ? static_cast<int>(matrix.table_bytes) : 0);
-  shared.weights = shared.activations + shared.activation_stages * schedule.tile_tokens * kTokenStepBytes;
-  shared.consumer_bytes = round_up(tile_plane_bytes(layout) + tail_bytes, kTileAlignment);
-  shared.stage_bytes = consumers * shared.consumer_bytes;
-  shared.total_bytes = shared.weights + shared.stages * shared.stage_bytes;
-  if (traits.has_clusters && schedule.split > 1) {
-    // The parts of a split-K are added up in the memory that held the rings.
-    constexpr int kFragmentBytes = kLanes * 4 * sizeof(float);
-    const int reduction_bytes =
-        round_up(consumers * kStrips * schedule.tile_tokens / 8, schedule.split) * kFragmentBytes;
-    shared.total_bytes = std::max(shared.total_bytes, SharedOffsets::kTable + reduction_bytes);
-  }
-  return shared;
 }
 
 /// A larger cohort reads the weights fewer times, but may leave some clusters idle.
@@ -81,6 +56,30 @@ bool within(int value, int least, int most) { return value >= least && value <= 
 
 }  // namespace
 
+SharedOffsets Generation::shared_offsets(const MatrixInfo& matrix, const Schedule& schedule) const {
+  const Layout layout = multiplied_layout(matrix.layout, schedule.pipeline);
+  const int consumers = schedule.tile_rows / kTileRows;
+  const int tail_bytes = layout == Layout::dense ? 0
+                                                 : matrix.max_tile_bytes - tile_plane_bytes(matrix.layout) +
+                                                       kTailSlackBytes + kTilePaletteBytes;
+  SharedOffsets shared;
+  shared.stages = schedule.stages;
+  shared.activation_stages = traits.has_activation_ring ? schedule.activation_stages : schedule.stages * kTileSteps;
+  shared.activations = SharedOffsets::kTable + (layout == matrix.layout ? static_cast<int>(matrix.table_bytes) : 0);
+  shared.weights = shared.activations + shared.activation_stages * schedule.tile_tokens * kTokenStepBytes;
+  shared.consumer_bytes = round_up(tile_plane_bytes(layout) + tail_bytes, kTileAlignment);
+  shared.stage_bytes = consumers * shared.consumer_bytes;
+  shared.total_bytes = shared.weights + shared.stages * shared.stage_bytes;
+  if (traits.has_clusters && schedule.split > 1) {
+    // The parts of a split-K are added up in the memory that held the rings.
+    constexpr int kFragmentBytes = kLanes * 4 * sizeof(float);
+    const int reduction_bytes =
+        round_up(consumers * kStrips * schedule.tile_tokens / 8, schedule.split) * kFragmentBytes;
+    shared.total_bytes = std::max(shared.total_bytes, SharedOffsets::kTable + reduction_bytes);
+  }
+  return shared;
+}
+
 Objection objection_to(const MatrixInfo& matrix, const Schedule& schedule) {
   const Generation& generation = generation_of(schedule.kernel);
   const Generation::Traits& traits = generation.traits;
@@ -93,13 +92,14 @@ Objection objection_to(const MatrixInfo& matrix, const Schedule& schedule) {
     return "split must be at most 8, with at least 128 columns to a part";
   }
   if (schedule.split == kStreamK && schedule.blocks == 0) return "Stream-K needs persistent blocks";
-  if (!within(schedule.stages, 2, kMaxStages)) return "stages must be from 2 to 8";
+  if (!within(schedule.stages, traits.sensible_stages.front(), kMaxStages))
+    return "stages must be from 2 to 8, or 1 in the mma-wide kernel";
   if (schedule.multicast && (!traits.has_clusters || schedule.split > 1 || !is_wide(schedule.tile_tokens))) {
     return "multicast needs a tile of over 64 tokens, and no split above 1";
   }
   if (schedule.blocks != 0 &&
       (!traits.has_persistent_blocks || schedule.split > 1 || !within(schedule.blocks, 2, kMaxBlocks))) {
-    return "persistent blocks need the wgmma kernel and no split above 1, and must number from 2 to 4096";
+    return "persistent blocks need the wgmma or mma-wide kernel and no split above 1, and must number from 2 to 4096";
   }
   return std::nullopt;
 }
@@ -111,7 +111,7 @@ Objection objection_to(const MatrixInfo& matrix, const Schedule& schedule, const
   if (generation.traits.has_clusters && std::max(schedule.split, schedule.multicast ? 2 : 1) > gpu.largest_cluster) {
     return "its cluster of blocks does not fit into the part of the GPU that this process may use";
   }
-  if (shared_offsets(matrix, schedule).total_bytes > gpu.shared_bytes_per_block) {
+  if (generation.shared_offsets(matrix, schedule).total_bytes > gpu.shared_bytes_per_block) {
     return "the rings need more shared memory than an SM has";
   }
   return std::nullopt;
@@ -119,7 +119,7 @@ Objection objection_to(const MatrixInfo& matrix, const Schedule& schedule, const
 
 LaunchConfig configure_launch(const MatrixInfo& matrix, std::int64_t tokens, int groups, const Schedule& schedule) {
   const Generation::Traits& traits = generation_of(schedule.kernel).traits;
-  LaunchConfig config{{}, shared_offsets(matrix, schedule)};
+  LaunchConfig config{{}, generation_of(schedule.kernel).shared_offsets(matrix, schedule)};
   Partition& partition = config.partition;
   partition.consumers = schedule.tile_rows / kTileRows;
   partition.split = std::max(schedule.split, 1);
@@ -157,7 +157,9 @@ LaunchConfig configure_launch(const MatrixInfo& matrix, std::int64_t tokens, int
   if (schedule.split == kStreamK || (!traits.has_clusters && schedule.split > 1)) {
     const std::size_t blocks = static_cast<std::size_t>(partition.clusters()) * partition.blocks_per_item();
     config.partial_bytes = blocks * schedule.tile_rows * schedule.tile_tokens * sizeof(float);
-    if (schedule.split == kStreamK) config.flag_bytes = blocks * partition.consumers * kStrips * sizeof(std::uint64_t);
+    // Without persistent blocks, a second kernel adds up the parts, and nothing waits for a flag.
+    if (traits.has_persistent_blocks)
+      config.flag_bytes = blocks * partition.consumers * kStrips * sizeof(std::uint64_t);
   }
   return config;
 }

@@ -11,7 +11,7 @@ struct LaunchConfig {
   cuda::Partition partition;
   cuda::SharedOffsets shared;
   std::size_t partial_bytes = 0;  ///< The workspace for partial sums.
-  std::size_t flag_bytes = 0;     ///< The workspace for Stream-K's flags, which follow the partial sums.
+  std::size_t flag_bytes = 0;     ///< The workspace for the flags of the partial sums, which follow them.
 
   [[nodiscard]] std::size_t workspace_bytes() const { return partial_bytes + flag_bytes; }
 };

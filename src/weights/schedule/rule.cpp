@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <set>
+#include <tuple>
 
-#include "weights/schedule/cost_model.hpp"
 #include "weights/schedule/launch_config.hpp"
 
 namespace welter {
@@ -13,6 +14,7 @@ namespace {
 using namespace layout;
 
 constexpr std::size_t kBestCandidates = 12;
+constexpr std::size_t kMostKernelBytes = std::size_t{32} << 20;
 
 /// Tokens are cut into more than this many tiles only if those are as wide as `narrowest_of_many_tiles`.
 constexpr std::int64_t kMostTiles = 6;
@@ -28,6 +30,7 @@ std::vector<int> tile_widths(const GemmProblem& problem, Layout layout, const Ge
   std::vector<int> found;
   for (int width = cuda::kMinTileTokens; width <= cuda::kMaxTileTokens; width += cuda::kMinTileTokens) {
     if (!generation.has_tile_width(layout, width) || width < least) continue;
+    if (problem.groups > 0 && cuda::is_wide(width) && width % cuda::kExpertWidthStep != 0) continue;
     if (found.empty() || ceil_div<std::int64_t>(tokens, width) < ceil_div<std::int64_t>(tokens, found.back())) {
       found.push_back(width);
     }
@@ -38,7 +41,7 @@ std::vector<int> tile_widths(const GemmProblem& problem, Layout layout, const Ge
 /// Calls `visit` with `schedule` at each sensible depth of its rings.
 template <class Visit>
 void for_rings(const GemmProblem& problem, Schedule schedule, const Visit& visit) {
-  for (const int stages : {2, 3, 4, 6}) {
+  for (const int stages : generation_of(schedule.kernel).traits.sensible_stages) {
     schedule.stages = stages;
     schedule.activation_stages =
         generation_of(schedule.kernel).activation_stages(problem.matrix, schedule, problem.gpu);
@@ -59,19 +62,21 @@ void for_partitions(const GemmProblem& problem, Schedule schedule, const Visit& 
   // A grouped GEMM has no workspace in which to add up a split-K.
   const int most_split = problem.groups == 0 ? cuda::kMaxSplit : 1;
   for (schedule.split = 1; schedule.split <= most_split; ++schedule.split) {
-    const bool has_room = schedule.split == 1 || items * schedule.split <= 2 * room;
+    const bool has_room =
+        schedule.split == 1 || (items * schedule.split <= 2 * room && config().workspace_bytes() <= kMostKernelBytes);
     if (problem.parts == 0 ? has_room : schedule.split == problem.parts) visit(schedule);
   }
-  if (!generation_of(schedule.kernel).traits.has_persistent_blocks || problem.parts > 1) return;
-  for (schedule.blocks = multiprocessors; schedule.blocks <= std::min(room, 2 * multiprocessors);
-       schedule.blocks *= 2) {
+  const Generation::Traits& traits = generation_of(schedule.kernel).traits;
+  if (!traits.has_persistent_blocks || problem.parts > 1) return;
+  const int most_blocks = std::min(room, traits.most_persistent_on_an_sm * multiprocessors);
+  for (schedule.blocks = multiprocessors; schedule.blocks <= most_blocks; schedule.blocks += multiprocessors) {
     for (const bool multicast : {false, true}) {
-      if (multicast && !cuda::is_wide(schedule.tile_tokens)) continue;
+      if (multicast && !(traits.has_clusters && cuda::is_wide(schedule.tile_tokens))) continue;
       schedule.multicast = multicast;
       schedule.split = 1;
       if (multicast || items > schedule.blocks) visit(schedule);
       schedule.split = kStreamK;
-      if (problem.parts == 0 || config().partition.chained) visit(schedule);
+      if (problem.groups == 0 && (problem.parts == 0 || config().partition.chained)) visit(schedule);
     }
   }
 }
@@ -87,8 +92,7 @@ std::vector<Schedule> ranked_schedules(const GemmProblem& problem, Pipeline pipe
   std::multimap<double, Schedule> ranked;
   const auto consider = [&](const Schedule& schedule) {
     if (objection_to(problem.matrix, schedule, problem.gpu)) return;
-    ranked.emplace(estimated_microseconds(problem.matrix, problem.tokens, problem.groups, schedule, problem.gpu),
-                   schedule);
+    ranked.emplace(generation.estimated_microseconds(problem, schedule), schedule);
   };
   for (const int tile_tokens : tile_widths(problem, multiplied_layout(problem.matrix.layout, pipeline), generation)) {
     for (int consumers = 1; consumers <= cuda::kMaxConsumers; ++consumers) {
@@ -127,6 +131,19 @@ Schedule best_schedule(const MatrixInfo& matrix, std::int64_t tokens, const GpuP
   return ranked_schedules({matrix, std::max<std::int64_t>(tokens, 1), gpu}, pipeline, generation_of(gpu)).at(0);
 }
 
+Schedule best_grouped_schedule(const GemmProblem& problem, const Generation& generation) {
+  constexpr std::size_t kMostRemembered = 4096;
+  const MatrixInfo& experts = problem.matrix;
+  const auto key = std::tuple(experts.layout, experts.max_tile_bytes, experts.out_features, experts.in_features,
+                              experts.packed_bytes, experts.table_bytes, problem.tokens, problem.groups,
+                              generation.traits.kernel, problem.gpu.name);
+  thread_local std::map<std::remove_const_t<decltype(key)>, Schedule> remembered;
+  if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
+  if (remembered.size() == kMostRemembered) remembered.clear();
+  const Schedule best = ranked_schedules(problem, Pipeline::direct, generation).at(0);
+  return remembered[key] = best;
+}
+
 std::optional<Schedule> best_schedule_in_parts(const MatrixInfo& matrix, std::int64_t tokens, int parts,
                                                const GpuProperties& gpu) {
   const std::vector ranked = ranked_schedules({matrix, std::max<std::int64_t>(tokens, 1), gpu, 0, parts},
@@ -150,8 +167,9 @@ std::vector<Schedule> promising_schedules(const MatrixInfo& matrix, std::int64_t
   for (int split = kStreamK; split <= cuda::kMaxSplit; ++split) {
     if (const auto best = std::ranges::find(direct, split, &Schedule::split); best != direct.end()) add(*best);
   }
-  // A GPU may run the kernels of older generations too.
+  // A GPU may run other generations' kernels too. The wide one has not yet run on a GPU, so it must be named.
   for (const Generation* generation : all_generations()) {
+    if (generation == &sm80_wide()) continue;
     if (!generation->objection_to_gpu(gpu) && generation->fastest_pipeline(matrix.layout, tokens) == Pipeline::direct) {
       add_first(ranked_schedules(problem, Pipeline::direct, *generation), 4);
     }
@@ -161,6 +179,23 @@ std::vector<Schedule> promising_schedules(const MatrixInfo& matrix, std::int64_t
       add_first(ranked_schedules(problem, pipeline, generation_of(gpu)), 2);
   }
   add({.pipeline = Pipeline::full_decode});
+  return schedules;
+}
+
+std::vector<Schedule> kernel_schedules(const GemmProblem& problem, const Generation& generation) {
+  constexpr std::size_t kBest = 6;
+  constexpr std::size_t kMost = 20;
+  std::vector<Schedule> schedules;
+  std::set<std::tuple<int, int, int, bool>> kinds;
+  for (const Schedule& schedule : ranked_schedules(problem, Pipeline::direct, generation)) {
+    const bool is_new =
+        kinds.emplace(schedule.tile_tokens, schedule.tile_rows, schedule.stages, schedule.split == kStreamK).second;
+    if (schedules.size() < (is_new ? kMost : kBest)) schedules.push_back(schedule);
+  }
+  if (pipeline_applies(problem.matrix.layout, Pipeline::palette_transcode)) {
+    const std::vector transcoding = ranked_schedules(problem, Pipeline::palette_transcode, generation);
+    if (!transcoding.empty()) schedules.push_back(transcoding.front());
+  }
   return schedules;
 }
 

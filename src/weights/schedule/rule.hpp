@@ -9,14 +9,6 @@
 
 namespace welter {
 
-struct GemmProblem {
-  const MatrixInfo& matrix;
-  std::int64_t tokens;
-  const GpuProperties& gpu;
-  int groups = 0;  ///< The number of experts in a grouped GEMM, or 0 for a plain product.
-  int parts = 0;   ///< If not 0, in_features must be added up in this many parts.
-};
-
 /// Every sensible schedule of a pipeline and a generation's kernel, in the order of the cost model's estimates.
 std::vector<Schedule> ranked_schedules(const GemmProblem& problem, Pipeline pipeline, const Generation& generation);
 
@@ -27,6 +19,10 @@ std::int64_t representative(std::int64_t tokens);
 
 Schedule best_schedule(const MatrixInfo& matrix, std::int64_t tokens, const GpuProperties& gpu);
 
+/// The best schedule of a generation's kernel for a grouped GEMM. Ranking takes longer than a launch, so each thread
+/// remembers its answers.
+Schedule best_grouped_schedule(const GemmProblem& problem, const Generation& generation);
+
 /// The best direct schedule that adds up in_features in this many consecutive parts, if there is one. All such
 /// schedules give a token the same output, however many other tokens are in the product.
 std::optional<Schedule> best_schedule_in_parts(const MatrixInfo& matrix, std::int64_t tokens, int parts,
@@ -34,5 +30,9 @@ std::optional<Schedule> best_schedule_in_parts(const MatrixInfo& matrix, std::in
 
 /// The schedules that are worth timing, of every pipeline and kernel that applies. The first is `best_schedule`.
 std::vector<Schedule> promising_schedules(const MatrixInfo& matrix, std::int64_t tokens, const GpuProperties& gpu);
+
+/// The schedules of one kernel that are worth timing, whichever kernel the rule takes. The direct ones come first, and
+/// they differ in their tiles, stages and splits. There are none if the GPU cannot run that kernel.
+std::vector<Schedule> kernel_schedules(const GemmProblem& problem, const Generation& generation);
 
 }  // namespace welter

@@ -36,13 +36,15 @@ Pipeline parse_pipeline(std::string_view name) {
       name));
 }
 
-std::string_view kernel_name(Kernel kernel) { return kernel == Kernel::wgmma ? "wgmma" : "mma"; }
+std::string_view kernel_name(Kernel kernel) {
+  return kernel == Kernel::wgmma ? "wgmma" : kernel == Kernel::mma ? "mma" : "mma-wide";
+}
 
 Kernel parse_kernel(std::string_view name) {
-  for (const Kernel kernel : {Kernel::wgmma, Kernel::mma}) {
+  for (const Kernel kernel : {Kernel::wgmma, Kernel::mma, Kernel::mma_wide}) {
     if (name == kernel_name(kernel)) return kernel;
   }
-  throw Error(fmt::format("unknown kernel {:?}; the kernels are wgmma and mma", name));
+  throw Error(fmt::format("unknown kernel {:?}; the kernels are wgmma, mma and mma-wide", name));
 }
 
 std::string describe(const Schedule& schedule, Layout layout) {
@@ -93,6 +95,10 @@ std::optional<Schedule> schedule_in_parts(const MatrixInfo& matrix, std::int64_t
 
 std::vector<Schedule> candidate_schedules(const MatrixInfo& matrix, std::int64_t tokens, Device device) {
   return device.is_cuda() ? promising_schedules(matrix, tokens, scheduled_gpu(device)) : std::vector{Schedule{}};
+}
+
+std::vector<Schedule> candidate_schedules(const MatrixInfo& matrix, std::int64_t tokens, Kernel kernel, Device device) {
+  return kernel_schedules({matrix, std::max<std::int64_t>(tokens, 1), scheduled_gpu(device)}, generation_of(kernel));
 }
 
 }  // namespace welter

@@ -43,6 +43,8 @@ inline constexpr std::size_t kWorkspaceAlignment = 256;
 Schedule default_schedule(const MatrixInfo& matrix, std::int64_t tokens, Device device);
 std::optional<Schedule> schedule_in_parts(const MatrixInfo& matrix, std::int64_t tokens, int parts, Device device);
 std::vector<Schedule> candidate_schedules(const MatrixInfo& matrix, std::int64_t tokens, Device device);
+/// `device` must be a GPU.
+std::vector<Schedule> candidate_schedules(const MatrixInfo& matrix, std::int64_t tokens, Kernel kernel, Device device);
 
 }  // namespace welter
 #pragma GCC visibility pop

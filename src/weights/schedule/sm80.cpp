@@ -1,7 +1,4 @@
 // The limits and heuristics of the mma.sync kernel, which serves every GPU but Hopper.
-#include <map>
-#include <tuple>
-
 #include "base/gpu.hpp"
 #include "weights/cuda/sm80/gemm.hpp"
 #include "weights/schedule/generation.hpp"
@@ -43,7 +40,9 @@ class Sm80 final : public Generation {
     return cuda::sm80::has_width(tile_tokens);
   }
 
-  [[nodiscard]] int block_threads(int consumers) const override { return cuda::sm80::block_threads(consumers); }
+  [[nodiscard]] int block_threads(int consumers, int /*tile_tokens*/) const override {
+    return cuda::sm80::block_threads(consumers);
+  }
 
   [[nodiscard]] int registers(Layout /*layout*/, int /*tile_tokens*/) const override { return kRegisters; }
 
@@ -56,17 +55,9 @@ class Sm80 final : public Generation {
     return 0;
   }
 
-  /// Ranking takes longer than a launch, so each thread remembers its answers.
   [[nodiscard]] Schedule grouped_schedule(const MatrixInfo& experts, std::int64_t tokens, int groups,
                                           const GpuProperties& gpu) const override {
-    constexpr std::size_t kMostRemembered = 4096;
-    const auto key = std::tuple(experts.layout, experts.max_tile_bytes, experts.out_features, experts.in_features,
-                                experts.packed_bytes, experts.table_bytes, tokens, groups, gpu.name);
-    thread_local std::map<std::remove_const_t<decltype(key)>, Schedule> remembered;
-    if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
-    if (remembered.size() == kMostRemembered) remembered.clear();
-    const Schedule best = ranked_schedules({experts, tokens, gpu, groups}, Pipeline::direct, *this).at(0);
-    return remembered[key] = best;
+    return best_grouped_schedule({experts, tokens, gpu, groups}, *this);
   }
 
   [[nodiscard]] GpuProperties usable_properties(Device device) const override { return gpu_properties(device); }

@@ -56,7 +56,9 @@ class Sm90 final : public Generation {
     return cuda::wgmma_widths(layout).has(tile_tokens);
   }
 
-  [[nodiscard]] int block_threads(int consumers) const override { return cuda::sm90::block_threads(consumers); }
+  [[nodiscard]] int block_threads(int consumers, int /*tile_tokens*/) const override {
+    return cuda::sm90::block_threads(consumers);
+  }
 
   [[nodiscard]] int registers(Layout layout, int tile_tokens) const override {
     return cuda::wgmma_widths(layout).registers(tile_tokens);

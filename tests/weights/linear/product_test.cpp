@@ -7,6 +7,7 @@
 
 #include "support/matrices.hpp"
 #include "support/reference.hpp"
+#include "weights/cuda/sm80/tile.hpp"
 #include "weights/cuda/sm90/widths.hpp"
 #include "welter/error.hpp"
 
@@ -20,7 +21,7 @@ using ::testing::ThrowsMessage;
 constexpr Bf16 kUntouched = 0x7b7b;
 constexpr Bf16 kNan = 0x7fc0;
 
-/// Every width of tile in both kernels, with each way to divide the work, and then every other pipeline.
+/// Every width of tile in every kernel, with each way to divide the work, and then every other pipeline.
 std::vector<Schedule> schedules_to_test(const MatrixInfo& matrix, std::int64_t tokens, Device device) {
   std::vector schedules{default_schedule(matrix, tokens, device)};
   if (!device.is_cuda()) return schedules;
@@ -49,6 +50,20 @@ std::vector<Schedule> schedules_to_test(const MatrixInfo& matrix, std::int64_t t
     add({Pipeline::exponent_decode, kernel, 32, 128, 1, 2, 4});
     add({Pipeline::palette_transcode, kernel, 32, 128, 1, 2, 4});
   }
+  for (int tile_tokens = cuda::kMinTileTokens; tile_tokens <= cuda::sm80::kWidestMmaTile;
+       tile_tokens += cuda::kMinTileTokens) {
+    const cuda::sm80::MmaTile tile{tile_tokens};
+    const int fewest_rows = 64 * tile.fewest_consumers();
+    const int most_rows = 64 * tile.most_consumers();
+    add({Pipeline::direct, Kernel::mma_wide, tile_tokens, most_rows, 1, 1, 0, false, 2});
+    add({Pipeline::direct, Kernel::mma_wide, tile_tokens, fewest_rows, 1, tile.most_stages()});
+    add({Pipeline::direct, Kernel::mma_wide, tile_tokens, fewest_rows, 8, 1});
+    add({Pipeline::direct, Kernel::mma_wide, tile_tokens, std::min(most_rows, 192), 3, tile.most_stages()});
+    add({Pipeline::direct, Kernel::mma_wide, tile_tokens, fewest_rows, kStreamK, tile.most_stages(), 0, false, 3});
+    add({Pipeline::direct, Kernel::mma_wide, tile_tokens, most_rows, kStreamK, 1, 0, false, 500});
+  }
+  add({Pipeline::exponent_decode, Kernel::mma_wide, 32, 128, 1, 2});
+  add({Pipeline::palette_transcode, Kernel::mma_wide, 128, 128, 1, 1});
   schedules.push_back({Pipeline::full_decode});
   EXPECT_GT(schedules.size(), 2) << "the GPU refuses nearly every schedule, so little would be tested";
   return schedules;
@@ -133,7 +148,8 @@ class Multiply : public OnEachDevice {
           fmt::format("{}x{} {}, {} tokens", test.out_features, test.in_features, layout_name(layout), test.tokens));
       const PackedMatrix packed = weights.pack(layout, queue);
       if (!test.token_ends.empty()) {
-        expect_experts_agree(test, packed.view(), product, x, expected);
+        expect_experts_agree(test, packed.view(), product, x, expected, {});
+        if (queue.device.is_cuda()) expect_experts_agree(test, packed.view(), product, x, expected, Kernel::mma_wide);
         continue;
       }
       for (const Schedule& schedule : schedules_to_test(packed.info(), test.tokens, queue.device)) {
@@ -146,7 +162,8 @@ class Multiply : public OnEachDevice {
 
   /// With the tokens in order, and then gathered from an x that holds them backwards, by a product under PDL.
   void expect_experts_agree(const Case& test, const PackedView& experts, Product product, const std::vector<Bf16>& x,
-                            const std::vector<Expected>& expected) const {
+                            const std::vector<Expected>& expected, std::optional<Kernel> kernel) const {
+    SCOPED_TRACE(kernel ? kernel_name(*kernel) : "the rule's kernel");
     std::vector<std::int32_t> backwards;
     std::vector<Bf16> reversed;
     for (auto token = static_cast<std::int32_t>(test.tokens) - 1; token >= 0; --token) {
@@ -159,10 +176,10 @@ class Multiply : public OnEachDevice {
     const OnQueue y(std::vector(expected.size(), kUntouched), queue);
     const OnQueue gathered_y(std::vector(expected.size(), kUntouched), queue);
     product.y = y.data() + test.padding;
-    multiply_routed(experts, {token_ends.span()}, product, queue);
+    multiply_routed(experts, {token_ends.span()}, product, queue, kernel);
     product.x = scattered.data() + test.padding;
     product.y = gathered_y.data() + test.padding;
-    multiply_routed(experts, {token_ends.span(), sources.data(), test.tokens, true}, product, queue);
+    multiply_routed(experts, {token_ends.span(), sources.data(), test.tokens, true}, product, queue, kernel);
     EXPECT_TRUE(agrees(y.download(), expected));
     EXPECT_TRUE(agrees(gathered_y.download(), expected));
   }
@@ -214,6 +231,8 @@ TEST_P(Multiply, AgreesWithFloat64WhereBlocksTakeManyItems) {
 }
 
 TEST_P(Multiply, AgreesWithFloat64WhenRingsGoRoundManyTimes) { expect_agreement({520, 2752, 9, true}); }
+
+TEST_P(Multiply, AgreesWithFloat64PastThirtyTwoTilesOfColumns) { expect_agreement({70, 8500, 3}); }
 
 TEST_P(Multiply, AgreesWithFloat64OnOddShapes) {
   expect_agreement({1, 1, 1, true});
@@ -281,15 +300,15 @@ TEST_P(Multiply, GivesTheSameBitsWithEveryTileThatAddsInAsManyParts) {
   const auto outputs = [&](const Schedule& schedule) {
     return run(packed.view(), {x.data(), nullptr, 330}, schedule, std::size_t{200} * 330);
   };
-  std::map<int, std::vector<Bf16>> by_parts;
+  std::map<std::pair<Kernel, int>, std::vector<Bf16>> by_parts;
   for (const Schedule& schedule : schedules_to_test(packed.info(), 330, queue.device)) {
     if (schedule.pipeline != Pipeline::direct) continue;
     if (schedule.split == kStreamK && !configure_launch(packed.info(), 330, 0, schedule).partition.chained) continue;
     const int parts = std::max(schedule.split, 1);
     const Schedule by_rule = schedule_in_parts(packed.info(), 330, parts, queue.device).value();
-    if (schedule.kernel != by_rule.kernel) continue;
-    if (!by_parts.contains(parts)) by_parts[parts] = outputs(by_rule);
-    EXPECT_TRUE(outputs(schedule) == by_parts[parts]) << describe(schedule, Layout::palette);
+    const std::pair kind(schedule.kernel, parts);
+    if (!by_parts.contains(kind)) by_parts[kind] = outputs(schedule.kernel == by_rule.kernel ? by_rule : schedule);
+    EXPECT_TRUE(outputs(schedule) == by_parts[kind]) << describe(schedule, Layout::palette);
   }
   EXPECT_GE(by_parts.size(), queue.device.is_cuda() ? 4 : 1);
 }

@@ -29,9 +29,10 @@ __device__ __forceinline__ void scale_tokens(const float* scales, const Work& wo
 template <bool Follows = false>
 class ThreadOutputs {
  public:
-  __device__ __forceinline__ ThreadOutputs(const Output& output, const Work& work)
+  /// `thread` counts the threads of the block's tiles of weights, 128 to a tile.
+  __device__ __forceinline__ ThreadOutputs(const Output& output, const Work& work, int thread = threadIdx.x)
       : output_(output), first_token_(work.first_token + threadIdx.x % 4 * 2), tokens_(work.end_token - first_token_) {
-    const int row = work.row_of(threadIdx.x);
+    const int row = work.row_of(thread);
     column_ = gated() ? (row - work.first_row) / 2 : row - work.first_row;
 #pragma unroll
     for (int index = 0; index < 2; ++index) {

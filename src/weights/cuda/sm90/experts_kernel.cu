@@ -26,7 +26,7 @@ __global__ void __maxnreg__(start_registers<Code>(Tokens))
     fused_experts(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmArguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   using Block = WgmmaBlock<Code, Tokens, true, Follows>;
-  const Block block{arguments, memory};
+  const Block block{{arguments}, memory};
   const int loader_warp = block.warp - block.consumers() * layout::kStrips;
   if (block.warp > 0 && loader_warp < 0 && ptx::elect()) block.init_barriers();
   __syncwarp();

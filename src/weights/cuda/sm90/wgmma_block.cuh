@@ -2,24 +2,24 @@
 #pragma once
 
 #include "weights/cuda/gemm/fragments.cuh"
-#include "weights/cuda/gemm/work.cuh"
+#include "weights/cuda/gemm/work_list.cuh"
 #include "weights/cuda/sm90/ring.cuh"
 #include "weights/cuda/sm90/widths.hpp"
 
 namespace welter::cuda {
 
 template <class TileCode, int Tokens, bool Grouped = false, bool Follows = false>
-struct WgmmaBlock {
+struct WgmmaBlock : WorkList {
   using Code = TileCode;
   static constexpr bool kFollows = Follows;  ///< See `has_following_kernel`.
   static constexpr int kTokens = Tokens;
   static constexpr bool kGrouped = Grouped;
+  static constexpr bool kSplitsInWorkspace = false;
   static constexpr int kActivationStageBytes = Tokens * kTokenStepBytes;
   static constexpr int kActivationBarriers = kMaxStages * Ring::kStageBarrierBytes;
   static constexpr int kOutputBarriers = kActivationBarriers + kMaxActivationStages * Ring::kStageBarrierBytes;
   static constexpr int kTableBarrier = kOutputBarriers + kMaxActivationStages * ptx::Barrier::kBytes;
 
-  const GemmArguments& arguments;
   std::byte* memory;
   /// The shuffle proves to the compiler that all lanes have the same value. The compiler keeps the rings in uniform
   /// registers only if it can prove this of every branch that ends a work item. Otherwise the main loop is an eighth
@@ -34,15 +34,10 @@ struct WgmmaBlock {
   }
   __device__ bool multicasts() const { return multicast_blocks() > 1; }
 
-  /// The grid's x is the rank in a cluster, and y and z together count clusters. If a cohort has several clusters, z
-  /// counts the cohorts.
-  __device__ static int rank() { return blockIdx.x; }
-  __device__ static int cluster() { return blockIdx.z * gridDim.y + blockIdx.y; }
-  __device__ int cohort() const { return arguments.partition.cohort_clusters > 1 ? blockIdx.z : cluster(); }
-  __device__ int place_in_cohort() const { return arguments.partition.cohort_clusters > 1 ? blockIdx.y : 0; }
+  __device__ int multiplying_warps() const { return consumers() * layout::kStrips; }
+  /// The blocks of a cluster that leave partial sums in the workspace.
+  __device__ int cluster_partials() const { return arguments.partition.multicast_blocks; }
 
-  /// Whether the work runs to the end of its rows, so that this block stores its outputs.
-  __device__ bool finishes(const Work& work) const { return work.end_step == arguments.matrix.geometry.steps(); }
   /// Whether the outputs leave through the ring of activations; see wgmma_outputs.cuh.
   __device__ bool stages_outputs(const Work& work) const {
     if constexpr (Grouped) return is_wide(Tokens) && is_wide(work.end_token - work.first_token);
@@ -89,38 +84,6 @@ struct WgmmaBlock {
     if (multicasts()) ptx::cluster_wait();
   }
 
-  /// A warp's position in the block's work. The whole units come first, and then the Stream-K range from its end
-  /// backwards, so that the part which another block waits for is done early.
-  struct Cursor {
-    int whole_unit;
-    int range_end;
-  };
-
-  __device__ Cursor first_cursor() const { return {cohort(), arguments.partition.range_start(cohort() + 1)}; }
-
-  __device__ bool has_work(const Cursor& cursor) const {
-    return cursor.whole_unit < arguments.partition.whole_units ||
-           cursor.range_end > arguments.partition.range_start(cohort());
-  }
-
-  __device__ __forceinline__ Work take_work(Cursor& cursor) const {
-    const Partition& partition = arguments.partition;
-    const unsigned column_tiles = arguments.matrix.geometry.column_tiles();
-    const bool is_whole = cursor.whole_unit < partition.whole_units;
-    const int stream_k_unit = is_whole ? 0 : partition.by_column_tiles.divide(cursor.range_end - 1);
-    const int unit = is_whole ? cursor.whole_unit : partition.whole_units + stream_k_unit;
-    Work work = find_work<Tokens, false>(arguments, unit * partition.cohort_clusters + place_in_cohort(), rank());
-    if (is_whole) {
-      cursor.whole_unit += partition.cohorts;
-    } else {
-      const int unit_start = stream_k_unit * column_tiles;
-      work.first_step = max(partition.range_start(cohort()) - unit_start, 0) * layout::kTileSteps;
-      work.end_step = min((cursor.range_end - unit_start) * layout::kTileSteps, work.end_step);
-      cursor.range_end = unit_start;
-    }
-    return work;
-  }
-
   /// Calls `body` with each piece of the block's work in turn. Every warp walks the same list.
   template <class Body>
   __device__ __forceinline__ void for_work(const Body& body) const {
@@ -135,7 +98,7 @@ struct WgmmaBlock {
     } else {
 #pragma unroll 1
       for (Cursor cursor = first_cursor(); has_work(cursor);) {
-        const Work work = take_work(cursor);
+        const Work work = take_work<Tokens>(cursor);
         if (work.first_token < work.end_token) body(work);
         __syncwarp();
       }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/cuda/ptx/wgmma.cuh"
+#include "weights/cuda/gemm/partials.cuh"
 #include "weights/cuda/sm90/wgmma_outputs.cuh"
 #include "weights/cuda/sm90/wgmma_reduction.cuh"
 
@@ -32,7 +33,7 @@ class WgmmaConsumer {
   using Decoder = layout::TileDecoder<Code>;
 
   __device__ __forceinline__ void run_plain(const Work& work) {
-    const StreamKPartials partials(block_);
+    const WorkspacePartials<Block, kTokens> partials(block_);
     const bool continues = work.first_step > 0 && !block_.is_split();
     const bool chained = block_.arguments.partition.chained;
     Accumulator<kTokens> accumulator;

@@ -10,7 +10,7 @@ template <class Code, int Tokens, bool Follows = false>
 __global__ void __maxnreg__(WgmmaWidths::of<Code>().registers(Tokens))
     fused_wgmma(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmArguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
-  const WgmmaBlock<Code, Tokens, false, Follows> block{arguments, memory};
+  const WgmmaBlock<Code, Tokens, false, Follows> block{{arguments}, memory};
   const int consumer_warps = block.consumers() * layout::kStrips;
   if (block.warp == 0) {
     WgmmaLoader(block).prefetch_first_tiles();

@@ -51,7 +51,7 @@ class WgmmaLoader {
     constexpr int kTilesAhead = 4;
     auto cursor = block_.first_cursor();
     if (!block_.has_work(cursor)) return;
-    const Work work = block_.take_work(cursor);
+    const Work work = block_.template take_work<Block::kTokens>(cursor);
     const layout::Geometry& geometry = matrix_.geometry;
     const int row_tiles = min(block_.consumers(), geometry.row_tiles() - work.first_row_tile);
     if (row_tiles <= 0 || !ptx::elect()) return;

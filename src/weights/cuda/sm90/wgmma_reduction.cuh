@@ -1,7 +1,5 @@
-// The two ways in which blocks of the Hopper kernel add up the parts of one work item. Both add in a fixed order.
+// How the blocks of a cluster add up the parts of one work item, in a fixed order.
 #pragma once
-
-#include <cuda/atomic>
 
 #include "weights/cuda/gemm/epilogue.cuh"
 #include "weights/cuda/sm90/wgmma_block.cuh"
@@ -55,69 +53,5 @@ __device__ __forceinline__ void reduce_split_k(const Block& block, const Work& w
     outputs.store(total, first, split, kFragments);
   }
 }
-
-/// Stream-K, through the workspace. The block that has an item's last tile finishes the item. It waits only for blocks
-/// that were launched before it, and those hand over their sums before they wait for anything. So the blocks need not
-/// all be resident at once.
-template <class Block>
-class StreamKPartials {
-  static constexpr int kTokens = Block::kTokens;
-
- public:
-  __device__ explicit StreamKPartials(const Block& block) : block_(block) {}
-
-  __device__ __forceinline__ void hand_over(const Accumulator<kTokens>& accumulator) const {
-    accumulator.store(partial(0));
-    __syncwarp();
-    if (lane() == 0) flag(0).store(block_.arguments.nonce, ::cuda::memory_order_release);
-    __syncwarp();
-  }
-
-  __device__ __forceinline__ void take_over(Accumulator<kTokens>& accumulator) const {
-    wait_for(1);
-    accumulator.load(partial(1));
-  }
-
-  __device__ __forceinline__ void add_earlier_parts(const Work& work, Accumulator<kTokens>& accumulator) const {
-    const Partition& partition = block_.arguments.partition;
-    const int unit_start = partition.range_start(block_.cohort()) - work.first_column_tile();
-    int parts = 1;
-    while (partition.range_start(block_.cohort() - parts) > unit_start) ++parts;
-    wait_for(parts);
-    accumulator.add(partial(parts), parts, cohort_warps() * kWarpFragments);
-  }
-
- private:
-  using Flag = ::cuda::atomic_ref<std::uint64_t, ::cuda::thread_scope_device>;
-  static constexpr int kWarpFragments = Accumulator<kTokens>::kFragments * simt::kLanes;
-
-  __device__ static int lane() { return threadIdx.x % simt::kLanes; }
-  __device__ int block_warps() const { return block_.consumers() * layout::kStrips; }
-  __device__ int cohort_warps() const {
-    return block_.arguments.partition.cohort_clusters * block_.arguments.partition.multicast_blocks * block_warps();
-  }
-  /// Returns the index of the warp that has the same place as this one, `before` cohorts earlier.
-  __device__ int warp(int before) const {
-    return (block_.cluster() * block_.arguments.partition.multicast_blocks + block_.rank()) * block_warps() +
-           block_.warp - before * cohort_warps();
-  }
-  __device__ float4* partial(int before) const {
-    return reinterpret_cast<float4*>(block_.arguments.partials) + warp(before) * kWarpFragments + lane();
-  }
-  __device__ Flag flag(int before) const { return Flag(block_.arguments.flags[warp(before)]); }
-
-  __device__ __forceinline__ void wait_for(int parts) const {
-#pragma unroll 1
-    for (int first_part = 1; first_part <= parts; first_part += simt::kLanes) {
-      const Flag awaited = flag(min(first_part + lane(), parts));
-      while (!__all_sync(~0U, awaited.load(::cuda::memory_order_acquire) == block_.arguments.nonce)) {
-      }
-      __syncwarp();
-      awaited.store(0, ::cuda::memory_order_relaxed);  // A graph replays this launch with the same nonce.
-    }
-  }
-
-  const Block& block_;
-};
 
 }  // namespace welter::cuda
