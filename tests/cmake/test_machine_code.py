@@ -25,8 +25,6 @@ specification.loader.exec_module(machine_code)
 STILL_SPILL = (
     "fused_mma<welter::layout::PaletteCode, 64>",
     "fused_mma<welter::layout::DenseCode, 8>",
-    "fused_wide_mma<welter::layout::HuffmanCode, 112>",
-    "fused_wide_mma<welter::layout::HuffmanCode, 128>",
 )
 
 FAULTY_KERNELS = r"""
