@@ -106,6 +106,7 @@ const GpuProperties& gpu_properties(Device device) {
   static const std::vector<GpuProperties> gpus = [] {
     const char* isa = std::getenv("WELTER_GPU_ISA");
     std::vector<GpuProperties> held;
+    held.reserve(gpu_count());
     for (int index = 0; index < gpu_count(); ++index) {
       held.push_back(held_to(real_gpu_properties(Device{index}), isa == nullptr ? "" : isa));
     }
