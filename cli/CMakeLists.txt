@@ -1,5 +1,6 @@
 add_executable(welter_cli
-  bench.cpp bundle.cpp bundle_text.cpp check.cpp doctor.cpp gain.cpp main.cpp pipes.cpp terminal.cpp tune.cpp)
+  bench.cpp bundle.cpp bundle_text.cpp check.cpp check_cache.cpp doctor.cpp gain.cpp main.cpp pipes.cpp terminal.cpp
+  tune.cpp)
 set_target_properties(welter_cli PROPERTIES OUTPUT_NAME welter)
 target_compile_definitions(welter_cli PRIVATE $<$<BOOL:${WELTER_HAS_CUDA}>:WELTER_HAS_CUDA> WELTER_VERSION="${PROJECT_VERSION}")
 # In this order the archive supplies only what the library does not export: the benchmark's clock and cuBLAS.

@@ -10,6 +10,7 @@
 #include "base/gpu.hpp"
 #include "base/synthetic.hpp"
 #include "bench/rig.hpp"
+#include "check_support.hpp"
 #include "weights/linear/cublas.hpp"
 #include "weights/linear/product.hpp"
 #include "weights/schedule/schedule.hpp"
@@ -34,27 +35,6 @@ constexpr std::int64_t kCpuTokens[] = {1, 7, 70};
 constexpr int kExperts = 4;
 /// Outputs that are compared on the host come from at most this many tokens.
 constexpr std::int64_t kMostHostTokens = 200;
-
-template <class Value>
-Buffer upload(const std::vector<Value>& values, const bench::Rig& rig) {
-  Buffer buffer(values.size() * sizeof(Value), rig.queue().device);
-  copy_bytes(std::as_bytes(std::span(values)), buffer.data(), rig.queue());
-  rig.wait();
-  return buffer;
-}
-
-template <class Value>
-std::vector<Value> download(const Buffer& buffer, std::int64_t count, const bench::Rig& rig) {
-  std::vector<Value> values(count);
-  rig.wait();
-  copy_bytes(buffer.span().first(count * sizeof(Value)), reinterpret_cast<std::byte*>(values.data()), rig.queue());
-  rig.wait();
-  return values;
-}
-
-void require(bool is_right, const std::string& what) {
-  if (!is_right) throw Error(what + " came out wrong. Do not use this device, and report this");
-}
 
 /// Every BF16 pattern, scattered among ordinary weights, must come back from decoding and from looking up rows.
 void check_decoding(Layout layout, bench::Rig& rig) {

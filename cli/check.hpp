@@ -11,6 +11,9 @@ namespace welter::cli {
 /// compares the results with a plain loop's. Returns what was checked, or throws on the first wrong result.
 std::string check_layout(Layout layout, Device device);
 
+/// Fills a KV cache of each head size, reads it back, and compares attention from it with a plain loop's.
+std::string check_cache(Device device);
+
 /// Times a large matrix in this layout against an uncompressed one. Returns the speed-ups and what they mean.
 std::string measure_gain(Layout layout, Device device);
 

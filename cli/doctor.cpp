@@ -120,6 +120,7 @@ void check_thoroughly(Findings& findings, const std::string& name, Device device
   for (const Layout layout : all_layouts()) {
     if (!passes("check", layout, check_layout)) return;
   }
+  if (!examine(findings, name + " cache check", [&] { return check_cache(device); })) return;
   for (const Layout layout : {Layout::palette, Layout::huffman}) {
     if (!passes("timing", layout, measure_gain)) return;
   }
@@ -178,7 +179,7 @@ void add_doctor(CLI::App& app) {
   CLI::App* command = app.add_subcommand("doctor", "Check the driver, the GPUs and the kernels, and say what to do");
   command->add_flag("--json", arguments->json, "Print JSON in place of the table");
   command->add_flag("--check", arguments->check,
-                    "Also test the weights' kernels thoroughly and time them, on each GPU or else on the CPU");
+                    "Also test the kernels thoroughly and time them, on each GPU or else on the CPU");
   // The Python package passes its own findings through this option. The empty group hides it from the help.
   command->add_option("--finding", arguments->more)->group("");
   command->callback([arguments] { run_doctor(*arguments); });

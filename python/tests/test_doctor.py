@@ -33,6 +33,7 @@ def test_the_thorough_check_passes_and_says_whether_packing_pays(device):
         assert re.search(
             r"patterns decode, and [1-9]\d+ products are right", findings[f"{name} {layout} check"]["found"]
         )
+    assert "attention from them is right" in findings[f"{name} cache check"]["found"]
     assert re.match(r"pays in memory.* 7\d% of BF16.* \d\.\d\dx at 1,", findings[f"{name} palette timing"]["found"])
 
 
@@ -42,6 +43,7 @@ SABOTEUR = """
 #include <cstdlib>
 #include <string>
 #include "weights/linear/product.hpp"
+#include "welter/kv_cache.hpp"
 #include "welter/linear.hpp"
 using namespace welter;
 template <class... Arguments> [[gnu::noinline]] void real(Arguments... arguments) {
@@ -66,6 +68,16 @@ void Linear::decode(Bf16* weights, const Queue& queue) const {
   real(this, weights, &queue);
   spoil("decoding", weights[12345], 1);
 }
+void welter::kv_read_pages(const KvCache& cache, std::span<const std::int32_t> pages, Bf16* keys, Bf16* values,
+                           const Queue& queue) {
+  real(&cache, pages, keys, values, &queue);
+  spoil("reading back", values[777], 1);
+}
+void welter::kv_attend(const KvCache& cache, const KvAttention& attention, std::span<std::byte> workspace,
+                       const Queue& queue) {
+  real(&cache, &attention, workspace, &queue);
+  spoil("attention", attention.out[200], 0x8000);
+}
 """
 
 
@@ -73,7 +85,7 @@ def test_the_thorough_check_finds_one_wrong_value_and_times_nothing(tmp_path):
     root, library = Path(__file__).parents[2], tmp_path / "saboteur.so"
     compiler = ["c++", "-std=c++20", "-shared", "-fPIC", f"-I{root}/include", f"-I{root}/src", "-o", library]
     subprocess.run([*compiler, "-x", "c++", "-"], input=SABOTEUR, text=True, check=True)
-    for fault in ("decoding", "7 tokens", "second run", "bias", "SwiGLU", "experts"):
+    for fault in ("decoding", "7 tokens", "second run", "bias", "SwiGLU", "experts", "reading back", "attention"):
         result = run(NATIVE_PROGRAM, "doctor", "--check", LD_PRELOAD=str(library), FAULT=fault, CUDA_VISIBLE_DEVICES="")
         assert result.returncode == 1 and "timing" not in result.stdout
         assert re.search(f"PROBLEM: .*{fault}.* came out wrong. Do not use this device", result.stdout), result.stdout
