@@ -86,7 +86,8 @@ def test_our_classes_have_every_method_that_this_vllm_demands():
     classes = [each for module in modules for _, each in inspect.getmembers(module, inspect.isclass)]
     ours = [each for each in classes if isinstance(each, abc.ABCMeta) and each.__module__.startswith("welter.")]
     assert len(ours) >= 8
-    assert not {each.__name__: each.__abstractmethods__ for each in ours if inspect.isabstract(each)}
+    missing = {each.__name__: each.__abstractmethods__ for each in ours if inspect.isabstract(each)}
+    assert missing == {"PagesBackend": {"get_builder_cls", "get_impl_cls"}}  # It is only the base of our two backends.
 
 
 def test_an_older_vllm_is_refused_by_its_number_and_a_newer_one_is_tried(llama, monkeypatch):
