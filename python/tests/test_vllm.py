@@ -474,6 +474,8 @@ QUANTISERS = {
 def test_a_quantised_bundle_gives_the_same_logits_as_its_original(method, tmp_path):
     if method == "fp8" and not (torch.cuda.is_available() or torch.cpu._is_amx_tile_supported()):
         pytest.skip("vLLM's FP8 needs a GPU, or a CPU with AMX")
+    if not (torch.cuda.is_available() or torch.cpu._is_avx512_supported()):
+        pytest.skip("vLLM's GPTQ and AWQ need a GPU, or a CPU with AVX-512")
     folder = tmp_path / "model"
     small_model(hidden_size=256, intermediate_size=512, num_attention_heads=2, num_key_value_heads=2).save_pretrained(
         folder
