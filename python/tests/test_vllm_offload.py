@@ -12,7 +12,8 @@ pytestmark = pytest.mark.usefixtures("private_vllm")
 
 @pytest.mark.parametrize(("architecture", "share"), [("llama", 0.6), ("llama", 0.1), ("qwen3_moe", 2)])
 def test_the_gpu_keeps_no_more_than_it_would_of_bf16_and_the_rest_is_streamed(architecture, share, tmp_path):
-    first, second = (small_model(architecture, num_hidden_layers=3) for _ in range(2))
+    # The ring holds about a layer, so with fewer layers it would take all the room that packing saves.
+    first, second = (small_model(architecture, num_hidden_layers=6) for _ in range(2))
     bundles = [save_and_pack(model, tmp_path / name)[1] for name, model in [("first", first), ("second", second)]]
     original_bytes = wt.weight_bytes(first)
     options = {"cpu_offload_gb": share * original_bytes / 2**30, "enforce_eager": not torch.cuda.is_available()}
