@@ -32,7 +32,7 @@ def kernels_in(file: Path) -> Iterator[Kernel]:
     # Some installations of the toolkit lack cuobjdump, and Triton always brings one.
     cuobjdump = distribution("triton").locate_file("triton/backends/nvidia/bin/cuobjdump")
     dump = subprocess.run([str(cuobjdump), "-elf", file], stdout=subprocess.PIPE, text=True, check=True).stdout
-    for cubin in dump.split("bit ELF:")[1:]:
+    for cubin in re.split("bit (?:ELF|elf):", dump)[1:]:  # Lower case is for CUDA 12's code before Blackwell.
         architecture = int(re.findall(r" sm=(\d+)", cubin.partition("\n")[0])[0])
         for section in cubin.split("\n.nv.info.")[1:]:
             name, _, facts = section.partition("\n.")[0].partition("\n")

@@ -69,3 +69,10 @@ def test_both_faults_are_found_and_an_array_on_the_stack_is_not_one(tmp_path):
         "sm_120: copies_to_a_cluster calls",
         "sm_120: spills has",
     ]
+
+
+def test_code_from_cuda_12_keeps_its_own_architecture(monkeypatch):
+    headings = ["64-bit ELF: type=ET_EXEC, ABI=8, sm=120, toolkit=12.8", "64bit elf: type=2, abi=7, sm=90, toolkit=128"]
+    dump = "".join(f"{heading}\n.nv.info.kernel\nSpillRefill\n" for heading in headings)
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], 0, dump))
+    assert [kernel.architecture for kernel in machine_code.kernels_in(Path("any"))] == [120, 90]
