@@ -42,6 +42,9 @@ struct GpuProperties {
   std::int64_t l2_bytes = 0;
   std::int64_t memory_bytes = 0;
   int largest_cluster = 8;  ///< In blocks. Schedules assume less where the driver reports room for less.
+  /// These two are the peak rates of the GPU's model, whatever its clocks are just now. The defaults are an H100's.
+  int memory_gigabytes_per_second = 3352;
+  int clock_megahertz = 1980;
 };
 
 bool built_with_cuda();

@@ -40,6 +40,19 @@ void require_gpu(Device device) {
 }
 
 #ifdef WELTER_HAS_CUDA
+/// A GPU that shares the host's memory may report no rate, and then keeps the default.
+void query_rates(GpuProperties& gpu, int index) {
+  const auto attribute = [&](cudaDeviceAttr which) -> std::int64_t {
+    int value = 0;
+    cuda::check(cudaDeviceGetAttribute(&value, which, index), "reading the GPU's clocks");
+    return value;
+  };
+  // Clocks are in kHz, and memory makes two transfers in each cycle.
+  const std::int64_t kilobits = 2 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth);
+  if (const auto rate = static_cast<int>(kilobits / 8'000'000); rate > 0) gpu.memory_gigabytes_per_second = rate;
+  if (const auto rate = static_cast<int>(attribute(cudaDevAttrClockRate) / 1000); rate > 0) gpu.clock_megahertz = rate;
+}
+
 std::vector<GpuProperties> query_gpus() {
   std::vector<GpuProperties> gpus;
   for (int index = 0; index < gpu_count(); ++index) {
@@ -48,6 +61,7 @@ std::vector<GpuProperties> query_gpus() {
     gpus.push_back({found.name, found.major * 10 + found.minor, found.multiProcessorCount,
                     static_cast<int>(found.sharedMemPerMultiprocessor), static_cast<int>(found.sharedMemPerBlockOptin),
                     found.l2CacheSize, static_cast<std::int64_t>(found.totalGlobalMem)});
+    query_rates(gpus.back(), index);
   }
   return gpus;
 }
