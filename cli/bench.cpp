@@ -80,7 +80,7 @@ void add_bench(CLI::App& app) {
       ->excludes(model);
   add_list("--layout", arguments->layouts, "Layouts to time beside dense (default: palette,huffman)");
   auto* pipelines = add_list("--pipeline", arguments->pipelines, "Only these pipelines");
-  auto* kernels = add_list("--kernel", arguments->kernels, "Only these fused kernels: wgmma, mma, mma-wide");
+  auto* kernels = add_list("--kernel", arguments->kernels, "Only these fused kernels: wgmma, mma");
   auto* schedules =
       command
           ->add_option("--schedule", options.schedules, "Time the default schedule with edits, as in split=2,stages=4")

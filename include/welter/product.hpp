@@ -45,9 +45,8 @@ enum class Pipeline : std::int32_t {
 };
 
 enum class Kernel : std::int32_t {
-  wgmma,    ///< Hopper only.
-  mma,      ///< Any GPU from sm_80 on.
-  mma_wide  ///< The same GPUs, with tiles of up to 256 tokens and Stream-K. It has not yet run on a GPU.
+  wgmma,  ///< Hopper only.
+  mma     ///< Any GPU from sm_80 on.
 };
 
 /// The value of `Schedule::split` for Stream-K, in which persistent blocks take equal ranges of the work, and cut
@@ -65,7 +64,7 @@ struct Schedule {
   std::int32_t activation_stages = 0;  ///< The depth of `wgmma`'s ring of activations, in steps of 64 columns.
   /// If set, one load of activations serves a pair of `wgmma` blocks. It rules out a split above 1.
   bool multicast = false;
-  /// If not 0, this many persistent blocks do the work. It rules out a split above 1, and the `mma` kernel.
+  /// If not 0, this many persistent blocks do the work. It rules out a split above 1.
   std::int32_t blocks = 0;
   /// Programmatic dependent launch: load weights while the stream's previous kernel still runs. That kernel must not
   /// be the one that writes the packed matrix.

@@ -166,9 +166,6 @@ def test_a_gpu_that_stands_in_for_an_older_one_runs_that_ones_kernels(monkeypatc
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs a GPU that is newer than Ada")
     monkeypatch.setenv("WELTER_GPU_ISA", "sm_89")
-    arguments = ("--shape", "512x2048", "--tokens", "1,100", "--quick", "--json")
-    result = bench(*arguments)
+    result = bench("--shape", "512x2048", "--tokens", "1,300", "--quick", "--json")
     assert json.loads(result.stdout)["run"]["device"].endswith(" as sm_89")
-    assert all(row["kernel"].startswith("mma") for row in rows_of(result, "product"))
-    wide = rows_of(bench(*arguments, "--kernel", "mma-wide"), "product")
-    assert [row["kernel"] for row in wide] == ["mma-wide"] * 4
+    assert [row["kernel"] for row in rows_of(result, "product")] == ["mma"] * 4

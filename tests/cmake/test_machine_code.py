@@ -21,12 +21,6 @@ specification = importlib.util.spec_from_file_location("machine_code", ROOT / "s
 machine_code = importlib.util.module_from_spec(specification)
 specification.loader.exec_module(machine_code)
 
-# These spills are not mended yet. While one remains, the test is an expected failure; any other fault fails it.
-STILL_SPILL = (
-    "fused_mma<welter::layout::PaletteCode, 64>",
-    "fused_mma<welter::layout::DenseCode, 8>",
-)
-
 FAULTY_KERNELS = r"""
 extern "C" __global__ __maxnreg__(24) void spills(volatile float* memory) {
   float values[64];
@@ -52,11 +46,7 @@ def test_the_library_has_neither_fault():
     assert any("fused_mma" in kernel.name for kernel in kernels)
     if ALL_GPUS_BUILD:
         assert {kernel.architecture for kernel in kernels} == {80, 86, 89, 90, 100, 120}
-    faults = machine_code.faults_of(kernels)
-    known = [fault for fault in faults if "spill instructions" in fault and any(name in fault for name in STILL_SPILL)]
-    assert faults == known
-    if known:
-        pytest.xfail("; ".join(known))
+    assert machine_code.faults_of(kernels) == []
 
 
 def test_both_faults_are_found_and_an_array_on_the_stack_is_not_one(tmp_path):

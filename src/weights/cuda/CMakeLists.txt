@@ -5,7 +5,7 @@ if(NOT WELTER_HAS_CUDA)
 endif()
 
 target_sources(welter_weights_cuda PRIVATE
-  decode.cu encode.cu norm.cu routing.cu rows.cu sm80/mma_kernel.cu sm80/wide_kernel.cu sm90/launch.cpp)
+  decode.cu encode.cu norm.cu routing.cu rows.cu sm80/mma_kernel.cu sm90/launch.cpp)
 
 # wgmma exists only in sm_90a, which runs on no other GPU, and which older CMake cannot name.
 welter_add_objects(welter_sm90 sm90/experts_kernel.cu sm90/wgmma_kernel.cu)

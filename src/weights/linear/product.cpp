@@ -285,7 +285,7 @@ void multiply_routed(const PackedView& experts, const Routing& routing, const Pr
   }
   if (routing.is_unsplit && schedule.split != 1) {
     schedule.split = 1;
-    schedule.blocks = generation.traits.has_persistent_blocks ? gpu.multiprocessors : 0;
+    schedule.blocks = gpu.multiprocessors;
   }
   const LaunchConfig config = configure_launch(info, complete.tokens, groups.count, schedule);
   run_fused(sections, complete, groups, schedule, config, {}, queue, routing.scales);

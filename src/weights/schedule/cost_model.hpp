@@ -9,7 +9,7 @@ namespace welter {
 double estimated_microseconds(const MatrixInfo& matrix, std::int64_t tokens, int groups, const Schedule& schedule,
                               const GpuProperties& gpu);
 
-/// The same for the wide mma.sync kernel, from a count of cycles.
+/// The same for the mma.sync kernel, from a count of cycles.
 double calculated_microseconds(const GemmProblem& problem, const Schedule& schedule);
 
 }  // namespace welter

@@ -14,8 +14,7 @@ double Generation::estimated_microseconds(const GemmProblem& problem, const Sche
 }
 
 std::span<const Generation* const> all_generations() {
-  // The wide kernel comes last until it has run on a GPU.
-  static const std::array generations{&sm90(), &sm80(), &sm80_wide()};
+  static const std::array generations{&sm90(), &sm80()};
   return generations;
 }
 

@@ -37,13 +37,9 @@ class Generation {
     Kernel kernel;
     /// With clusters, the kernel can multicast, and adds up a split-K in shared memory and not in the workspace.
     bool has_clusters;
-    /// With persistent blocks, it can also run Stream-K.
-    bool has_persistent_blocks;
     bool has_pdl;
     /// Without a ring of their own, activations are loaded in the same stages as the weights.
     bool has_activation_ring;
-    /// Each part of a split-K is a multiple of this many steps.
-    int split_unit_steps;
     /// The rule cuts the tokens into many tiles only if those are at least this wide.
     int narrowest_of_many_tiles;
     KernelCosts costs;
@@ -89,7 +85,6 @@ class Generation {
 };
 
 const Generation& sm80();
-const Generation& sm80_wide();
 const Generation& sm90();
 
 /// The rule takes the first whose kernel a GPU runs.

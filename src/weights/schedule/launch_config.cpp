@@ -93,13 +93,12 @@ Objection objection_to(const MatrixInfo& matrix, const Schedule& schedule) {
   }
   if (schedule.split == kStreamK && schedule.blocks == 0) return "Stream-K needs persistent blocks";
   if (!within(schedule.stages, traits.sensible_stages.front(), kMaxStages))
-    return "stages must be from 2 to 8, or 1 in the mma-wide kernel";
+    return "stages must be from 2 to 8, or 1 in the mma kernel";
   if (schedule.multicast && (!traits.has_clusters || schedule.split > 1 || !is_wide(schedule.tile_tokens))) {
     return "multicast needs a tile of over 64 tokens, and no split above 1";
   }
-  if (schedule.blocks != 0 &&
-      (!traits.has_persistent_blocks || schedule.split > 1 || !within(schedule.blocks, 2, kMaxBlocks))) {
-    return "persistent blocks need the wgmma or mma-wide kernel and no split above 1, and must number from 2 to 4096";
+  if (schedule.blocks != 0 && (schedule.split > 1 || !within(schedule.blocks, 2, kMaxBlocks))) {
+    return "persistent blocks need no split above 1, and must number from 2 to 4096";
   }
   return std::nullopt;
 }
@@ -124,7 +123,7 @@ LaunchConfig configure_launch(const MatrixInfo& matrix, std::int64_t tokens, int
   partition.consumers = schedule.tile_rows / kTileRows;
   partition.split = std::max(schedule.split, 1);
   const Geometry geometry = geometry_of(matrix);
-  partition.part_steps = round_up(ceil_div(geometry.steps(), partition.split), traits.split_unit_steps);
+  partition.part_steps = ceil_div(geometry.steps(), partition.split);
   partition.multicast_blocks = schedule.multicast ? 2 : 1;
 
   // A group may start in the middle of a tile, and each group may leave one tile of tokens part empty.
@@ -157,9 +156,7 @@ LaunchConfig configure_launch(const MatrixInfo& matrix, std::int64_t tokens, int
   if (schedule.split == kStreamK || (!traits.has_clusters && schedule.split > 1)) {
     const std::size_t blocks = static_cast<std::size_t>(partition.clusters()) * partition.blocks_per_item();
     config.partial_bytes = blocks * schedule.tile_rows * schedule.tile_tokens * sizeof(float);
-    // Without persistent blocks, a second kernel adds up the parts, and nothing waits for a flag.
-    if (traits.has_persistent_blocks)
-      config.flag_bytes = blocks * partition.consumers * kStrips * sizeof(std::uint64_t);
+    config.flag_bytes = blocks * partition.consumers * kStrips * sizeof(std::uint64_t);
   }
   return config;
 }

@@ -67,7 +67,7 @@ void for_partitions(const GemmProblem& problem, Schedule schedule, const Visit& 
     if (problem.parts == 0 ? has_room : schedule.split == problem.parts) visit(schedule);
   }
   const Generation::Traits& traits = generation_of(schedule.kernel).traits;
-  if (!traits.has_persistent_blocks || problem.parts > 1) return;
+  if (problem.parts > 1) return;
   const int most_blocks = std::min(room, traits.most_persistent_on_an_sm * multiprocessors);
   for (schedule.blocks = multiprocessors; schedule.blocks <= most_blocks; schedule.blocks += multiprocessors) {
     for (const bool multicast : {false, true}) {
@@ -167,9 +167,8 @@ std::vector<Schedule> promising_schedules(const MatrixInfo& matrix, std::int64_t
   for (int split = kStreamK; split <= cuda::kMaxSplit; ++split) {
     if (const auto best = std::ranges::find(direct, split, &Schedule::split); best != direct.end()) add(*best);
   }
-  // A GPU may run other generations' kernels too. The wide one has not yet run on a GPU, so it must be named.
+  // A GPU may run other generations' kernels too.
   for (const Generation* generation : all_generations()) {
-    if (generation == &sm80_wide()) continue;
     if (!generation->objection_to_gpu(gpu) && generation->fastest_pipeline(matrix.layout, tokens) == Pipeline::direct) {
       add_first(ranked_schedules(problem, Pipeline::direct, *generation), 4);
     }

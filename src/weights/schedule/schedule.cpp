@@ -36,15 +36,13 @@ Pipeline parse_pipeline(std::string_view name) {
       name));
 }
 
-std::string_view kernel_name(Kernel kernel) {
-  return kernel == Kernel::wgmma ? "wgmma" : kernel == Kernel::mma ? "mma" : "mma-wide";
-}
+std::string_view kernel_name(Kernel kernel) { return kernel == Kernel::wgmma ? "wgmma" : "mma"; }
 
 Kernel parse_kernel(std::string_view name) {
-  for (const Kernel kernel : {Kernel::wgmma, Kernel::mma, Kernel::mma_wide}) {
+  for (const Kernel kernel : {Kernel::wgmma, Kernel::mma}) {
     if (name == kernel_name(kernel)) return kernel;
   }
-  throw Error(fmt::format("unknown kernel {:?}; the kernels are wgmma, mma and mma-wide", name));
+  throw Error(fmt::format("unknown kernel {:?}; the kernels are wgmma and mma", name));
 }
 
 std::string describe(const Schedule& schedule, Layout layout) {

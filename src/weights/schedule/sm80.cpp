@@ -1,30 +1,36 @@
 // The limits and heuristics of the mma.sync kernel, which serves every GPU but Hopper.
+#include <algorithm>
+
 #include "base/gpu.hpp"
-#include "weights/cuda/sm80/gemm.hpp"
+#include "weights/cuda/sm80/tile.hpp"
+#include "weights/schedule/cost_model.hpp"
 #include "weights/schedule/generation.hpp"
+#include "weights/schedule/launch_config.hpp"
 #include "weights/schedule/rule.hpp"
 
 namespace welter {
 namespace {
 
-/// The kernel decodes each weight again for every 64 tokens. Past this many, decoding once for cuBLAS is faster.
-constexpr std::int64_t kMostFusedTokens = 128;
-constexpr int kRegisters = 128;
+using namespace layout;
+using cuda::sm80::MmaTile;
 
-/// These are not fitted. They are the kernel's times for one tile on an H100, on a full SM and alone.
-constexpr KernelCosts kCosts{.busy_us_per_token = 0.01, .latency_us_per_token = 0.0165, .split_us = 0.86};
+/// The kernel decodes the weights again for every tile of tokens. Past this many tokens, `huffman`'s table look-ups
+/// cost more than transcoding once, by calculation.
+constexpr std::int64_t kMostHuffmanTokens = 1024;
+
+constexpr std::array kStages{1, 2};
 
 class Sm80 final : public Generation {
  public:
   Sm80()
       : Generation({.kernel = Kernel::mma,
                     .has_clusters = false,
-                    .has_persistent_blocks = false,
                     .has_pdl = false,
                     .has_activation_ring = false,
-                    .split_unit_steps = layout::kTileSteps,
-                    .narrowest_of_many_tiles = 16,
-                    .costs = kCosts}) {}
+                    .narrowest_of_many_tiles = 64,
+                    .costs = {},
+                    .sensible_stages = kStages,
+                    .most_persistent_on_an_sm = 4}) {}
 
   [[nodiscard]] Objection objection_to_gpu(const GpuProperties& gpu) const override {
     if (gpu.compute_capability < 80) return "the mma kernel needs sm_80 or later";
@@ -32,27 +38,62 @@ class Sm80 final : public Generation {
   }
 
   [[nodiscard]] Objection objection_to_schedule(Layout layout, const Schedule& schedule) const override {
-    if (!has_tile_width(layout, schedule.tile_tokens)) return "tile_tokens must be a power of two from 8 to 64";
+    if (!has_tile_width(layout, schedule.tile_tokens)) {
+      return "tile_tokens must be a power of two from 8 to 64, or another width that this layout's kernel has";
+    }
+    const MmaTile tile{schedule.tile_tokens};
+    if (schedule.tile_rows < tile.fewest_consumers() * kTileRows)
+      return "a tile of over 64 tokens needs 128 rows or more";
+    if (schedule.tile_rows > tile.most_consumers() * kTileRows) return "the tile needs more registers than an SM has";
+    if (tile.most_stages() == 1 && schedule.stages > 1) return "a tile of over 96 tokens has one stage";
     return std::nullopt;
   }
 
-  [[nodiscard]] bool has_tile_width(Layout /*layout*/, int tile_tokens) const override {
-    return cuda::sm80::has_width(tile_tokens);
+  [[nodiscard]] bool has_tile_width(Layout layout, int tile_tokens) const override {
+    return with_code(layout, [&]<class Code>(Code /*code*/) { return cuda::sm80::has_mma_tile<Code>(tile_tokens); });
   }
 
-  [[nodiscard]] int block_threads(int consumers, int /*tile_tokens*/) const override {
-    return cuda::sm80::block_threads(consumers);
+  [[nodiscard]] int block_threads(int consumers, int tile_tokens) const override {
+    return consumers * MmaTile{tile_tokens}.consumer_threads();
   }
 
-  [[nodiscard]] int registers(Layout /*layout*/, int /*tile_tokens*/) const override { return kRegisters; }
+  [[nodiscard]] int registers(Layout layout, int tile_tokens) const override {
+    return round_up(MmaTile{tile_tokens}.registers(layout == Layout::huffman), 8);
+  }
 
-  [[nodiscard]] Pipeline fastest_pipeline(Layout /*resident*/, std::int64_t tokens) const override {
-    return tokens > kMostFusedTokens ? Pipeline::full_decode : Pipeline::direct;
+  /// A stage holds activations and planes, and the tails follow the stages. `consumer_bytes` is the room for one tail.
+  /// A schedule with more stages than the kernel has gets all that it has.
+  [[nodiscard]] cuda::SharedOffsets shared_offsets(const MatrixInfo& matrix, const Schedule& schedule) const override {
+    const Layout layout = multiplied_layout(matrix.layout, schedule.pipeline);
+    const int consumers = schedule.tile_rows / kTileRows;
+    const int activation_bytes = kTileSteps * schedule.tile_tokens * cuda::kTokenStepBytes;
+    const int table_bytes = layout == matrix.layout ? static_cast<int>(matrix.table_bytes) : 0;
+    cuda::SharedOffsets shared;
+    shared.stages = std::min(schedule.stages, MmaTile{schedule.tile_tokens}.most_stages());
+    shared.activation_stages = kTileSteps * shared.stages;
+    shared.activations = cuda::SharedOffsets::kTable + round_up(table_bytes, cuda::kTokenStepBytes);
+    shared.weights = shared.activations + activation_bytes;
+    shared.stage_bytes = activation_bytes + consumers * tile_plane_bytes(layout);
+    if (layout != Layout::dense) {
+      shared.consumer_bytes = stage_filling_bytes(matrix) - tile_plane_bytes(matrix.layout) + kTailSlackBytes +
+                              (layout == Layout::block ? cuda::kTilePaletteBytes : 0);
+    }
+    shared.total_bytes = shared.activations + shared.stages * shared.stage_bytes +
+                         (shared.stages + 1) * consumers * shared.consumer_bytes + cuda::sm80::kStowedBytes;
+    return shared;
+  }
+
+  [[nodiscard]] Pipeline fastest_pipeline(Layout resident, std::int64_t tokens) const override {
+    return resident == Layout::huffman && tokens > kMostHuffmanTokens ? Pipeline::palette_transcode : Pipeline::direct;
   }
 
   [[nodiscard]] int activation_stages(const MatrixInfo& /*matrix*/, Schedule /*schedule*/,
                                       const GpuProperties& /*gpu*/) const override {
     return 0;
+  }
+
+  [[nodiscard]] double estimated_microseconds(const GemmProblem& problem, const Schedule& schedule) const override {
+    return calculated_microseconds(problem, schedule);
   }
 
   [[nodiscard]] Schedule grouped_schedule(const MatrixInfo& experts, std::int64_t tokens, int groups,

@@ -26,10 +26,8 @@ class Sm90 final : public Generation {
   Sm90()
       : Generation({.kernel = Kernel::wgmma,
                     .has_clusters = true,
-                    .has_persistent_blocks = true,
                     .has_pdl = true,
                     .has_activation_ring = true,
-                    .split_unit_steps = 1,
                     .narrowest_of_many_tiles = 64,
                     .costs = kCosts}) {}
 

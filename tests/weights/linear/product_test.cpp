@@ -55,15 +55,15 @@ std::vector<Schedule> schedules_to_test(const MatrixInfo& matrix, std::int64_t t
     const cuda::sm80::MmaTile tile{tile_tokens};
     const int fewest_rows = 64 * tile.fewest_consumers();
     const int most_rows = 64 * tile.most_consumers();
-    add({Pipeline::direct, Kernel::mma_wide, tile_tokens, most_rows, 1, 1, 0, false, 2});
-    add({Pipeline::direct, Kernel::mma_wide, tile_tokens, fewest_rows, 1, tile.most_stages()});
-    add({Pipeline::direct, Kernel::mma_wide, tile_tokens, fewest_rows, 8, 1});
-    add({Pipeline::direct, Kernel::mma_wide, tile_tokens, std::min(most_rows, 192), 3, tile.most_stages()});
-    add({Pipeline::direct, Kernel::mma_wide, tile_tokens, fewest_rows, kStreamK, tile.most_stages(), 0, false, 3});
-    add({Pipeline::direct, Kernel::mma_wide, tile_tokens, most_rows, kStreamK, 1, 0, false, 500});
+    add({Pipeline::direct, Kernel::mma, tile_tokens, most_rows, 1, 1, 0, false, 2});
+    add({Pipeline::direct, Kernel::mma, tile_tokens, fewest_rows, 1, tile.most_stages()});
+    add({Pipeline::direct, Kernel::mma, tile_tokens, fewest_rows, 8, 1});
+    add({Pipeline::direct, Kernel::mma, tile_tokens, std::min(most_rows, 192), 3, tile.most_stages()});
+    add({Pipeline::direct, Kernel::mma, tile_tokens, fewest_rows, kStreamK, tile.most_stages(), 0, false, 3});
+    add({Pipeline::direct, Kernel::mma, tile_tokens, most_rows, kStreamK, 1, 0, false, 500});
   }
-  add({Pipeline::exponent_decode, Kernel::mma_wide, 32, 128, 1, 2});
-  add({Pipeline::palette_transcode, Kernel::mma_wide, 128, 128, 1, 1});
+  add({Pipeline::exponent_decode, Kernel::mma, 32, 128, 1, 2});
+  add({Pipeline::palette_transcode, Kernel::mma, 128, 128, 1, 1});
   schedules.push_back({Pipeline::full_decode});
   EXPECT_GT(schedules.size(), 2) << "the GPU refuses nearly every schedule, so little would be tested";
   return schedules;
@@ -149,7 +149,7 @@ class Multiply : public OnEachDevice {
       const PackedMatrix packed = weights.pack(layout, queue);
       if (!test.token_ends.empty()) {
         expect_experts_agree(test, packed.view(), product, x, expected, {});
-        if (queue.device.is_cuda()) expect_experts_agree(test, packed.view(), product, x, expected, Kernel::mma_wide);
+        if (queue.device.is_cuda()) expect_experts_agree(test, packed.view(), product, x, expected, Kernel::mma);
         continue;
       }
       for (const Schedule& schedule : schedules_to_test(packed.info(), test.tokens, queue.device)) {

@@ -118,7 +118,7 @@ TEST(ScheduleRule, KeepsClustersWithinASliceOfTheGpu) {
   }
 }
 
-TEST(WideMma, HasASchedulePastTheLargestTailsWithinNinetyNineKilobytes) {
+TEST(MmaKernel, HasASchedulePastTheLargestTailsWithinNinetyNineKilobytes) {
   std::mt19937 random(4);
   const auto up_to_bits = [&](int bits) { return static_cast<std::int64_t>(1 + random() % (2U << random() % bits)); };
   for (int trial = 0; trial < 120; ++trial) {
@@ -127,50 +127,57 @@ TEST(WideMma, HasASchedulePastTheLargestTailsWithinNinetyNineKilobytes) {
         matrix(static_cast<Layout>(trial / 2 % 4), out_features, up_to_bits(16), trial % 2 * 6208 + 16);
     const std::int64_t tokens = up_to_bits(14);
     const GpuProperties gpu = rtx5090();
-    std::vector<Schedule> schedules = kernel_schedules({info, tokens, gpu}, sm80_wide());
+    std::vector<Schedule> schedules = kernel_schedules({info, tokens, gpu}, sm80());
     ASSERT_FALSE(schedules.empty());
-    schedules.push_back(ranked_schedules({info, tokens, gpu, 0, 1}, Pipeline::direct, sm80_wide()).at(0));
+    schedules.push_back(ranked_schedules({info, tokens, gpu, 0, 1}, Pipeline::direct, sm80()).at(0));
     for (const Schedule& schedule : schedules) {
       const LaunchConfig config = configure_launch(info, tokens, 0, schedule);
       ASSERT_LE(config.shared.total_bytes, 99 << 10) << describe(schedule, info.layout);
       ASSERT_LE(config.workspace_bytes(), 32 << 20) << describe(schedule, info.layout);
       ASSERT_EQ(config.flag_bytes > 0, schedule.split != 1);
     }
-    const Schedule grouped = sm80_wide().grouped_schedule(info, tokens, 4, gpu);
+    const Schedule grouped = sm80().grouped_schedule(info, tokens, 4, gpu);
     ASSERT_EQ(configure_launch(info, tokens, 4, grouped).workspace_bytes(), 0);
     // `GroupTiles` rounds the tokens of a wide tile up to this step.
     ASSERT_TRUE(!cuda::is_wide(grouped.tile_tokens) || grouped.tile_tokens % cuda::kExpertWidthStep == 0);
   }
 }
 
-// So it can take over the plans that name `mma`.
-TEST(WideMma, TakesEveryScheduleOfTheOlderKernel) {
+// Stored plans hold these schedules, and did so when a stage of any depth had two steps of activations and whole tiles.
+TEST(MmaKernel, RunsEveryScheduleThatAnEarlierReleaseStored) {
   int taken = 0;
   for (int number = 0; number < 4 * 4 * 4 * 8 * 7; ++number) {
     const MatrixInfo info = matrix(static_cast<Layout>(number % 4), 4096, 4096, 944);
-    Schedule schedule{Pipeline::direct,           Kernel::mma,         8 << number / 4 % 4,
-                      64 * (1 + number / 16 % 4), 1 + number / 64 % 8, 2 + number / 512};
-    const bool fitted = !objection_to(info, schedule, a100());
-    schedule.kernel = Kernel::mma_wide;
+    const Schedule schedule{Pipeline::direct,           Kernel::mma,         8 << number / 4 % 4,
+                            64 * (1 + number / 16 % 4), 1 + number / 64 % 8, 2 + number / 512};
     ASSERT_EQ(objection_to(info, schedule), std::nullopt) << describe(schedule, info.layout);
-    ASSERT_TRUE(!fitted || !objection_to(info, schedule, a100())) << describe(schedule, info.layout);
-    taken += fitted ? 1 : 0;
+    const int weight_bytes = info.layout == Layout::dense ? 16384 : round_up(info.max_tile_bytes + 528, 128);
+    const int stage_bytes = 256 * schedule.tile_tokens + schedule.tile_rows / 64 * weight_bytes;
+    for (const GpuProperties& gpu : {a100(), rtx5090()}) {
+      if (1024 + info.table_bytes + std::int64_t{schedule.stages} * stage_bytes > gpu.shared_bytes_per_block) continue;
+      ASSERT_EQ(objection_to(info, schedule, gpu), std::nullopt) << gpu.name << describe(schedule, info.layout);
+      ++taken;
+    }
   }
   EXPECT_GT(taken, 1000);
 }
 
-TEST(WideMma, IsOfferedOnlyWhenItIsNamed) {
+TEST(MmaKernel, IsTheRulesChoiceOnEveryGpuButHopperAtAnyTokenCount) {
   const MatrixInfo info = matrix(Layout::palette, 24576, 6144, 48);
-  for (const GpuProperties& gpu : {h100(), a100(), rtx5090()}) {
-    EXPECT_EQ(std::ranges::count(promising_schedules(info, 100, gpu), Kernel::mma_wide, &Schedule::kernel), 0);
-    EXPECT_EQ(kernel_schedules({info, 100, gpu}, sm80_wide()).at(0).kernel, Kernel::mma_wide);
+  for (const int tokens : {1, 100, 129, 8192}) {
+    EXPECT_EQ(best_schedule(info, tokens, h100()).kernel, Kernel::wgmma);
+    for (const GpuProperties& gpu : {a100(), rtx5090()}) {
+      const Schedule best = best_schedule(info, tokens, gpu);
+      EXPECT_EQ(best.kernel, Kernel::mma);
+      EXPECT_EQ(best.pipeline, Pipeline::direct);
+    }
   }
 }
 
-TEST(WideMma, PaysForFewAbsentTokens) {
+TEST(MmaKernel, PaysForFewAbsentTokens) {
   const MatrixInfo info = matrix(Layout::palette, 24576, 6144, 48);
   for (int tokens = 65; tokens < 2000; tokens += 37) {
-    const Schedule best = ranked_schedules({info, tokens, rtx5090()}, Pipeline::direct, sm80_wide()).at(0);
+    const Schedule best = ranked_schedules({info, tokens, rtx5090()}, Pipeline::direct, sm80()).at(0);
     EXPECT_LT(round_up(tokens, best.tile_tokens), tokens * 1.25) << tokens;
   }
 }
@@ -234,7 +241,8 @@ TEST(ScheduleRule, KeepsScratchWithinItsLimitOnEveryGpu) {
       }
     }
   }
-  EXPECT_EQ(best_schedule(matrix(Layout::palette, 61440, 4096, 944), 129, a100()).pipeline, Pipeline::full_decode);
+  EXPECT_EQ(best_schedule(matrix(Layout::huffman, 61440, 4096, 944), 8192, a100()).pipeline,
+            Pipeline::palette_transcode);
 }
 
 TEST(StreamK, GivesEachTileToOneBlockAndNoBlockTwoMoreThanAnother) {

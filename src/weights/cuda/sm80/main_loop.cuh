@@ -1,4 +1,4 @@
-// The main loop of the wide mma.sync kernel. docs/internals/kernels.md explains its design.
+// The main loop of the mma.sync kernel. docs/internals/kernels.md explains its design.
 #pragma once
 
 #include <utility>

@@ -1,4 +1,4 @@
-// The rings of the wide mma.sync kernel in shared memory, and the copies that fill them. A copy is cut into *pieces* of
+// The rings of the mma.sync kernel in shared memory, and the copies that fill them. A copy is cut into *pieces* of
 // one instruction each, which the main loop spreads among its products. A *stage* holds one column of tiles, first its
 // activations and then its planes, and is named by its offset from the first stage.
 //

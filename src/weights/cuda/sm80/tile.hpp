@@ -1,4 +1,4 @@
-// The tiles that the wide mma.sync kernel is compiled for, and how its warps share one.
+// The tiles that the mma.sync kernel is compiled for, and how its warps share one.
 #pragma once
 
 #include <bit>
@@ -44,6 +44,6 @@ struct MmaTile {
 };
 
 /// Every token of x must start on a 16-byte boundary. It may not be called in a CPU-only build.
-void launch_wide_gemm(const GemmArguments& arguments, const Schedule& schedule, const Queue& queue);
+void launch_gemm(const GemmArguments& arguments, const Schedule& schedule, const Queue& queue);
 
 }  // namespace welter::cuda::sm80
