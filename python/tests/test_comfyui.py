@@ -119,6 +119,8 @@ def server(request, folder):
     server = Server(folder, request.param)
     try:
         server.wait_for(lambda: "To see the GUI" in server.log.read_text())
+        if server.is_dynamic and "DynamicVRAM support detected" not in server.log.read_text():
+            pytest.skip("ComfyUI cannot use dynamic VRAM on this machine")
         print("ComfyUI", server.ask("/system_stats")["system"]["comfyui_version"])
         if not (folder / "models/checkpoints/sd.safetensors").exists():
             server.run(Node("MakeModels"))
@@ -163,11 +165,6 @@ def assert_same_in_less_memory(packed, stock, most=0.92):
     assert packed["told_bytes"] >= packed["held_bytes"] if is_estimate else packed["told_bytes"] == packed["held_bytes"]
 
 
-def needs_classic_merging(server):
-    if server.is_dynamic:
-        pytest.skip("with dynamic VRAM, ComfyUI's own loader rounds a LoRA in another way")
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_draws_the_stock_loaders_bits_from_either_file(server, name):
     stock = draw(server, stock_model(name), MODELS[name])
@@ -183,7 +180,6 @@ def test_a_lora_is_merged_into_packed_weights_and_taken_out_again(server, name):
     plain = draw(server, packed, kind, seed)
     assert tuned["patches"] > 5 and tuned["digest"] != plain["digest"]
     assert_same_in_less_memory(plain, draw(server, stock, kind, seed))
-    needs_classic_merging(server)
     assert_same_in_less_memory(tuned, draw(server, with_lora(stock, kind[0]), kind, seed))
 
 
@@ -196,8 +192,9 @@ def test_a_pickle_loads_too(server):
 
 @pytest.mark.parametrize("weight_dtype", ["fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2"])
 def test_a_model_is_cast_as_the_stock_loader_casts_it(server, weight_dtype):
-    packed, stock = (draw(server, load("flux", weight_dtype)) for load in (packed_model, stock_model))
-    assert_same_in_less_memory(packed, stock, most=0.95)
+    for change in (lambda model: model, lambda model: with_lora(model, "flux")):
+        packed, stock = (draw(server, change(load("flux", weight_dtype))) for load in (packed_model, stock_model))
+        assert_same_in_less_memory(packed, stock, most=0.95)
 
 
 @pytest.mark.parametrize("name", ["flux", "flux-scaled", "unet"])
@@ -212,7 +209,8 @@ def test_a_model_loads_in_part_and_unloads_in_part(server, name):
 
 @pytest.mark.parametrize("name", ["flux", "flux-scaled", "unet"])
 def test_a_lora_applies_to_offloaded_layers(server, name):
-    needs_classic_merging(server)
+    if server.is_dynamic and name == "flux-scaled":
+        pytest.skip("dynamic VRAM rounds an FP8 layer's LoRA by whether it has room, and cannot be given less")
     kind = MODELS[name]
     packed, stock = (
         draw(server, Node("WithRoomFor", model=with_lora(load(name), kind[0]), fraction=1e-6), kind)
@@ -251,7 +249,6 @@ def test_a_model_is_copied_for_another_gpu_and_compiled(server, change):
 
 
 def test_a_lora_as_a_hook_and_a_merge_of_models(server):
-    needs_classic_merging(server)
     inputs = Node("Inputs", width=768, shape=str(FLUX[2]))
     hook = Node("CreateHookLoraModelOnly", lora_name="flux.safetensors", strength_model=1.0)
     text = Node("ConditioningSetProperties", cond_NEW=inputs, strength=1.0, set_cond_area="default", hooks=hook)
@@ -264,10 +261,23 @@ def test_a_lora_as_a_hook_and_a_merge_of_models(server):
     assert digests[0] == digests[1] and len(set(digests[0])) == 3
 
 
+def test_a_lora_survives_hooks_and_saving_before_and_after_the_first_image(server):
+    inputs, seed = Node("Inputs", width=768, shape=str(FLUX[2])), next(fresh_numbers)
+    hook = Node("CreateHookLoraModelOnly", lora_name="flux.safetensors", strength_model=0.5)
+    text = Node("ConditioningSetProperties", cond_NEW=inputs, strength=1.0, set_cond_area="default", hooks=hook)
+    digests = []
+    for load in (packed_model, stock_model):
+        model = with_lora(load("flux"), "flux")
+        for turn, each in enumerate([inputs, text, inputs]):
+            server.run(Node("ModelSave", model=model, filename_prefix=f"between{next(fresh_numbers)}"))
+            result = sample(model, each, inputs[1], 1000 * seed + turn)
+            digests.append(server.run(Node("Report", result=result, model=model))["digest"])
+    assert digests[:3] == digests[3:]
+
+
 @pytest.mark.parametrize("name", ["flux", "flux-scaled"])
 @pytest.mark.parametrize("fraction", [1e-6, 2.0])
 def test_a_saved_model_is_the_stock_loaders(server, name, fraction):
-    needs_classic_merging(server)
     saved = []
     for load in (packed_model, stock_model):
         model, prefix = Node("WithRoomFor", model=with_lora(load(name), "flux"), fraction=fraction), next(fresh_numbers)
@@ -296,7 +306,6 @@ def test_a_checkpoint_draws_the_stock_loaders_image(server, has_lora):
     def reports(loader):
         model, clip = loader, loader[1]
         if has_lora:
-            needs_classic_merging(server)
             strengths = {"strength_model": 1.0, "strength_clip": 1.0}
             model = Node("LoraLoader", model=model, clip=clip, lora_name="unet.safetensors", **strengths)
             clip = model[1]

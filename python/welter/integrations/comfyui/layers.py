@@ -22,6 +22,7 @@ from welter.torch.tensor import PackedTensor
 
 CPU = torch.device("cpu")
 _VALUES = "_qdata"  # Where a quantised tensor of ComfyUI's keeps its values, beside their scale.
+_MOST_STATIC_BYTES = 16 * 1024  # Dynamic VRAM loads a layer of this size or less in the classic way.
 
 
 def open_file(path: str) -> tuple[dict[str, Tensor], dict[str, str] | None]:
@@ -87,6 +88,11 @@ def packed_part(weight: Any) -> PackedTensor | None:
     return values if isinstance(values, PackedTensor) else None
 
 
+def copied(weight: Tensor, device: torch.device) -> Tensor:
+    """A copy on `device` that is as packed, and as quantised, as the weight is."""
+    return _map_parts(lambda _, part: part.to(device, copy=True), weight.detach())
+
+
 def decoded(weight: Tensor, device: torch.device, non_blocking: bool = False) -> Tensor:
     """A copy of the weight on `device`, as it was before packing. It travels packed, on the current stream."""
 
@@ -102,12 +108,26 @@ def _fill(layer: nn.Module, options: Options, tensors: dict[str, Any], prefix: s
     """Every module gets its tensors read, since some keep the ones that they are given."""
     own = [name for name in tensors if name.startswith(prefix) and "." not in name[len(prefix) :]]
     tensors.update({name: read(tensors[name]) for name in own})  # PyTorch makes this dictionary for the layer alone.
+    if getattr(layer, "welter_is_dynamic", False) and own:
+        _fill_as_dynamic_vram(layer, {name[len(prefix) :]: tensors[name] for name in own})
     type(layer)._load_from_state_dict(layer, tensors, prefix, *args)
     # Decoding a table whole to look up a few rows would take more memory than packing it saves.
     if f"{prefix}weight" in own and hasattr(layer, "comfy_cast_weights") and not isinstance(layer, nn.Embedding):
         pack_layer(layer, options)
         # malloc would keep the pages of each original weight, so the process would end up larger than with all of them.
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _fill_as_dynamic_vram(layer: Any, tensors: dict[str, Tensor]) -> None:
+    """Dynamic VRAM holds the file's own tensors, and casts only those of large layers to the model's type."""
+    layer.comfy_cast_weights = True
+    layer.welter_file_dtype = getattr(tensors.get("weight"), "dtype", None)
+    if sum(each.nbytes for each in tensors.values()) > _MOST_STATIC_BYTES:
+        return
+    layer.welter_is_dynamic = False
+    for name, parameter in layer.named_parameters(recurse=False):
+        if name in tensors and tensors[name].is_floating_point():
+            parameter.data = parameter.data.to(tensors[name].dtype)
 
 
 def _map_parts(change: Callable[[str, Tensor], Tensor], weight: Tensor) -> Tensor:

@@ -1,15 +1,18 @@
 """ComfyUI's own loading of models, from tensors that are still on disk and into layers that are packed.
 
-Its dynamic VRAM copies raw memory, so these models use its classic partial loading.
+Its dynamic VRAM copies raw memory, so these models use its classic partial loading, with the rounding of the
+loader that ComfyUI would have chosen.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import comfy.memory_management
 import comfy.model_detection
 import comfy.model_management
+import comfy.model_patcher
 import comfy.sd
 import comfy.utils
 import folder_paths
@@ -18,14 +21,13 @@ import welter.integrations.comfyui.patches  # noqa: F401
 from welter._core import Error
 from welter.integrations.comfyui.layers import CPU, open_file, packing, read, replaced
 from welter.integrations.comfyui.patcher import PackedPatcher
+from welter.integrations.comfyui.rounding import classic_patcher
 
 
 def load_diffusion_model(path: str, layout: str, options: dict[str, Any]) -> Any:
     tensors, metadata = _open(path)
     with _loading(layout):
-        patcher = comfy.sd.load_diffusion_model_state_dict(
-            tensors, {**options, "offload_device": CPU}, metadata, disable_dynamic=True
-        )
+        patcher = comfy.sd.load_diffusion_model_state_dict(tensors, {**options, "offload_device": CPU}, metadata)
     if patcher is None:
         raise Error(f"ComfyUI does not recognise {path} as a diffusion model")
     patcher.offload_device = comfy.model_management.unet_offload_device()
@@ -35,7 +37,7 @@ def load_diffusion_model(path: str, layout: str, options: dict[str, Any]) -> Any
 def load_text_encoders(paths: list[str], layout: str, kind: Any, options: dict[str, Any]) -> Any:
     files = [comfy.utils.convert_old_quants(tensors, "", metadata)[0] for tensors, metadata in map(_open, paths)]
     with _loading(layout):
-        clip = comfy.sd.load_text_encoder_state_dicts(files, _embeddings(), kind, options, disable_dynamic=True)
+        clip = comfy.sd.load_text_encoder_state_dicts(files, _embeddings(), kind, options)
     _adopt(clip.patcher, lambda: load_text_encoders(paths, layout, kind, options).patcher)
     return clip
 
@@ -52,7 +54,7 @@ def load_checkpoint(path: str, layout: str) -> tuple[Any, Any, Any]:
     vae = comfy.sd.load_state_dict_guess_config(with_vae, output_clip=False, output_model=False, metadata=metadata)[2]
     with _loading(layout):
         model, clip, *_ = comfy.sd.load_state_dict_guess_config(
-            tensors, output_vae=False, embedding_directory=_embeddings(), metadata=metadata, disable_dynamic=True
+            tensors, output_vae=False, embedding_directory=_embeddings(), metadata=metadata
         )
     _adopt(model, lambda: load_checkpoint(path, layout)[0])
     if clip is not None:
@@ -75,6 +77,7 @@ def _embeddings() -> list[str]:
 @contextlib.contextmanager
 def _loading(layout: str) -> Iterator[None]:
     convert = comfy.model_detection.convert_diffusers_mmdit
+    patcher = functools.partial(classic_patcher, comfy.model_patcher.CoreModelPatcher)
 
     def convert_copies(*args: Any) -> Any:
         # It would write into the file's tensors. With this flag it takes them for read-only.
@@ -83,6 +86,7 @@ def _loading(layout: str) -> Iterator[None]:
 
     with (
         packing(layout),
+        replaced(comfy.model_patcher, "CoreModelPatcher", patcher),
         replaced(comfy.model_detection, "convert_diffusers_mmdit", convert_copies),
         # On a GPU, a model that is yet to be filled would take its whole size.
         replaced(comfy.model_management, "unet_inital_load_device", lambda *_: CPU),

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from welter import _core
 from welter.integrations.comfyui.layers import decoded, open_file, packed_part, read
+from welter.integrations.comfyui.rounding import cast_and_merge
 
 
 def _cast_to(
@@ -55,6 +56,11 @@ def _unless_packed(tensor: Any) -> Any:
     return tensor if packed_part(tensor) is None else None
 
 
+def _fp8_linear(original: Any, layer: Any, input: Tensor) -> Any:
+    """Under dynamic VRAM, ComfyUI multiplies in FP8 only if the file has the weight in FP8."""
+    return None if getattr(layer, "welter_declines_fp8", False) else original(layer, input)
+
+
 def _load_safetensors(original: Any, ckpt: str) -> Any:
     """With dynamic VRAM, ComfyUI's own loaders parse a file themselves. A packed LoRA or VAE would stop them."""
     if not _core.is_packed_file(ckpt):
@@ -70,6 +76,8 @@ def _wrap(owner: Any, name: str, patch: Callable[..., Any]) -> None:
 
 _wrap(comfy.model_management, "cast_to", _cast_to)
 _wrap(comfy.ops, "cast_to", _cast_to)
+_wrap(comfy.ops, "cast_bias_weight", cast_and_merge)
+_wrap(comfy.ops, "fp8_linear", _fp8_linear)
 _wrap(comfy.memory_management, "vram_aligned_size", _vram_aligned_size)
 _wrap(comfy.memory_management, "interpret_gathered_like", _interpret_gathered_like)
 _wrap(comfy.utils, "load_safetensors", _load_safetensors)
