@@ -13,15 +13,7 @@ from torch import nn
 
 import welter
 import welter.torch as wt
-from support import (
-    assert_same_bits,
-    assert_same_weights,
-    logits_of,
-    packed_names,
-    random_tokens,
-    save_and_pack,
-    small_model,
-)
+from support import assert_same_bits, assert_same_weights, logits_of, packed_names, save_and_pack, small_model
 from welter.integrations.transformers import quantizer
 
 
@@ -218,7 +210,8 @@ def test_the_layers_that_a_device_map_has_on_the_cpu_are_streamed(device, llama,
     model = reference.from_pretrained(llama[1], device_map=places, quantization_config=wt.WelterConfig(exact=True))
     assert places["model.layers.1"] == "cpu"
     assert streamed_names(model) == {name for name in packed_names(model) if "layers.1." in name} != set()
-    assert_same_bits(logits_of(model, random_tokens()), logits_of(reference))
+    on_host = torch.arange(2, 12).view(2, 5)
+    assert_same_bits(logits_of(model, on_host), logits_of(reference, on_host.to(device)))
 
 
 def small_unet():
