@@ -5,6 +5,7 @@ diffusers' layerwise casting, which computes in BF16. `--tiny` runs the same cod
 """
 
 import argparse
+import functools
 import gc
 import itertools
 import statistics
@@ -21,25 +22,39 @@ from diffusers.hooks import apply_layerwise_casting
 
 import welter.torch as wt
 from harness import Row, report, save
+from welter.torch.storage import pinned_bytes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.float8_e4m3fn}
 TINY = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 2, "joint_attention_dim": 256}
+ALIGNMENT_BYTES = 4096
 
 
-def offload_groups(**options: Any) -> Callable[[Any], None]:
-    has_streams = DEVICE.type == "cuda"
-    return lambda model: model.enable_group_offload(
-        DEVICE, use_stream=has_streams, record_stream=has_streams, **options
-    )
+@functools.cache
+def pinned_room(size_bytes: int) -> torch.Tensor:
+    return pinned_bytes(size_bytes)
+
+
+def pin_weights(model: Any) -> None:
+    """diffusers would copy each weight to the host and then again to pin it, which takes longer than all the timing."""
+    room = pinned_room(sum(2 * weight.numel() + ALIGNMENT_BYTES for weight in model.parameters()))
+    for weight in model.parameters():
+        weight.data = room[: weight.nbytes].view(weight.dtype).view(weight.shape).copy_(weight)
+        room = room[weight.nbytes + -weight.nbytes % ALIGNMENT_BYTES :]
+
+
+def offload_groups(model: Any, **options: Any) -> None:
+    if has_streams := DEVICE.type == "cuda":
+        pin_weights(model)
+    model.enable_group_offload(DEVICE, use_stream=has_streams, record_stream=has_streams, **options)
 
 
 def contenders(budget: str) -> dict[str, Callable[[Any], object]]:
     """The controls come first, since the others are compared with them."""
     return {
         "resident": lambda model: None,
-        "diffusers-blocks": offload_groups(offload_type="block_level", num_blocks_per_group=1),
-        "diffusers-leaves": offload_groups(offload_type="leaf_level"),
+        "diffusers-blocks": lambda model: offload_groups(model, offload_type="block_level", num_blocks_per_group=1),
+        "diffusers-leaves": lambda model: offload_groups(model, offload_type="leaf_level"),
         "packed": lambda model: wt.compress(model, all_weights=True),
         "streamed": lambda model: wt.compress(model, offload=True),
         "streamed-exact": lambda model: wt.compress(model, exact=True, offload=True),
@@ -47,12 +62,13 @@ def contenders(budget: str) -> dict[str, Callable[[Any], object]]:
     }
 
 
-def build(dtype: torch.dtype, tiny: bool) -> tuple[Any, dict[str, torch.Tensor]]:
+def build(dtype: torch.dtype, tiny: bool, blocks: list[int]) -> tuple[Any, dict[str, torch.Tensor]]:
     """The same model and inputs at every call."""
     torch.manual_seed(0)
     computed = torch.bfloat16 if dtype.itemsize == 1 else dtype
+    shape = TINY if tiny else {"num_layers": blocks[0], "num_single_layers": blocks[1]}
     with torch.device("meta"):
-        model = FluxTransformer2DModel(**TINY if tiny else {}).type(computed)
+        model = FluxTransformer2DModel(**shape).type(computed)
     for name, weight in model.to_empty(device=DEVICE).eval().named_parameters():
         # With the usual 0.02, half of FP8's values would be subnormal, and would shrink more than scaled weights do.
         weight.data.normal_(weight.dim() == 1 and name.endswith("weight"), 0.02 if dtype == computed else 0.25)
@@ -106,7 +122,7 @@ def bus_bytes_per_second() -> float:
 
 @torch.no_grad()
 def measure(dtype: torch.dtype, prepare: Callable[[Any], object], arguments: Any) -> tuple[Row, torch.Tensor]:
-    model, inputs = build(dtype, arguments.tiny)
+    model, inputs = build(dtype, arguments.tiny, arguments.blocks)
     host, start = HostPeak(), now()
     prepare(model)
     row: Row = {"prepare_seconds": round(now() - start, 1)}
@@ -138,6 +154,7 @@ def main() -> None:
     add("--types", nargs="+", choices=TYPES, default=list(TYPES))
     add("--only", nargs="+", choices=contenders(""), help="the contenders beside the resident control")
     add("--budget", help="for the weights; by default 16GiB, or 4MB with --tiny")
+    add("--blocks", nargs=2, type=int, default=[19, 38], help="the numbers of double and of single blocks")
     add("--steps", type=int, default=3)
     add("--tiny", action="store_true")
     add("--output", type=Path)
@@ -148,6 +165,8 @@ def main() -> None:
         found: dict[str, Any] = {}
         for contender, prepare in contenders(arguments.budget or ("4MB" if arguments.tiny else "16GiB")).items():
             if contender != "resident" and contender not in (arguments.only or [contender]):
+                continue
+            if contender == "streamed-exact" and name != "bf16":  # Other types are always exact.
                 continue
             found[contender], latents = measure(TYPES[name], prepare, arguments)
             gc.collect()

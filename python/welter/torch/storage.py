@@ -235,9 +235,13 @@ def _placed(packed: Tensor, route: Route) -> Tensor:
     return _pinned_copy(packed) if must_pin else packed.cpu()
 
 
-def _pinned_copy(packed: Tensor) -> Tensor:
-    pages = _PinnedPages(-1, packed.numel(), flags=mmap.MAP_PRIVATE)
+def pinned_bytes(size_bytes: int) -> Tensor:
+    pages = _PinnedPages(-1, size_bytes, flags=mmap.MAP_PRIVATE)
     pinned = torch.frombuffer(pages, dtype=torch.uint8)
     native.pin(pinned)
     pages.address = pinned.data_ptr()
-    return pinned.copy_(packed)
+    return pinned
+
+
+def _pinned_copy(packed: Tensor) -> Tensor:
+    return pinned_bytes(packed.numel()).copy_(packed)
