@@ -7,6 +7,7 @@
 namespace welter::testing {
 
 inline GpuProperties h100() { return {"H100", 90, 132, 233472, 232448, 50 << 20, std::int64_t{80} << 30}; }
+inline GpuProperties h200() { return {"H200", 90, 132, 233472, 232448, 60 << 20, std::int64_t{140} << 30, 8, 4814}; }
 inline GpuProperties a100() { return {"A100", 80, 108, 167936, 166912, 40 << 20, std::int64_t{40} << 30}; }
 inline GpuProperties rtx5090() { return {"RTX 5090", 120, 170, 102400, 101376, 96 << 20, std::int64_t{32} << 30}; }
 

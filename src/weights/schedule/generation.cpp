@@ -4,14 +4,9 @@
 #include <vector>
 
 #include "base/gpu.hpp"
-#include "weights/schedule/cost_model.hpp"
 #include "welter/error.hpp"
 
 namespace welter {
-
-double Generation::estimated_microseconds(const GemmProblem& problem, const Schedule& schedule) const {
-  return welter::estimated_microseconds(problem.matrix, problem.tokens, problem.groups, schedule, problem.gpu);
-}
 
 std::span<const Generation* const> all_generations() {
   static const std::array generations{&sm90(), &sm80()};

@@ -22,13 +22,6 @@ struct GemmProblem {
   int parts = 0;   ///< If not 0, in_features must be added up in this many parts.
 };
 
-/// The constants of the cost model that differ between kernels, in microseconds.
-struct KernelCosts {
-  double busy_us_per_token;     ///< How long each token of a consumer's tile keeps the SM busy.
-  double latency_us_per_token;  ///< How long each token takes if the consumer has the SM to itself.
-  double split_us;              ///< The fixed cost of adding up a split-K.
-};
-
 class Generation {
  public:
   static constexpr std::array kDeepRings{2, 3, 4, 6};
@@ -37,12 +30,10 @@ class Generation {
     Kernel kernel;
     /// With clusters, the kernel can multicast, and adds up a split-K in shared memory and not in the workspace.
     bool has_clusters;
-    bool has_pdl;
     /// Without a ring of their own, activations are loaded in the same stages as the weights.
     bool has_activation_ring;
     /// The rule cuts the tokens into many tiles only if those are at least this wide.
     int narrowest_of_many_tiles;
-    KernelCosts costs;
     /// The depths of the ring of weights that the rule tries. The first is the least that the kernel takes.
     std::span<const int> sensible_stages = kDeepRings;
     /// The rule puts at most this many persistent blocks on an SM.
@@ -66,8 +57,7 @@ class Generation {
   [[nodiscard]] virtual cuda::SharedOffsets shared_offsets(const MatrixInfo& matrix, const Schedule& schedule) const;
 
   // This generation's part of the built-in rule.
-  /// By default this is the model that was fitted to an H100, with `Traits::costs`.
-  [[nodiscard]] virtual double estimated_microseconds(const GemmProblem& problem, const Schedule& schedule) const;
+  [[nodiscard]] virtual double estimated_microseconds(const GemmProblem& problem, const Schedule& schedule) const = 0;
   [[nodiscard]] virtual Pipeline fastest_pipeline(Layout resident, std::int64_t tokens) const = 0;
   /// The depth of the ring of activations that suits the rest of `schedule`, or 0 if there is no such ring.
   [[nodiscard]] virtual int activation_stages(const MatrixInfo& matrix, Schedule schedule,

@@ -25,10 +25,8 @@ class Sm80 final : public Generation {
   Sm80()
       : Generation({.kernel = Kernel::mma,
                     .has_clusters = false,
-                    .has_pdl = false,
                     .has_activation_ring = false,
                     .narrowest_of_many_tiles = 64,
-                    .costs = {},
                     .sensible_stages = kStages,
                     .most_persistent_on_an_sm = 4}) {}
 

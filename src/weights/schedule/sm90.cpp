@@ -3,7 +3,7 @@
 
 #include "base/gpu.hpp"
 #include "weights/cuda/sm90/gemm.hpp"
-#include "weights/schedule/generation.hpp"
+#include "weights/schedule/cost_model.hpp"
 #include "weights/schedule/launch_config.hpp"
 
 namespace welter {
@@ -12,8 +12,6 @@ namespace {
 /// The kernel decodes the weights again for every tile of tokens. Past this many tokens, `huffman`'s table look-ups
 /// cost more than transcoding once.
 constexpr std::int64_t kMostHuffmanTokens = 4096;
-
-constexpr KernelCosts kCosts{.busy_us_per_token = 0.00139, .latency_us_per_token = 0.00036, .split_us = 0.45};
 
 /// Routing is uneven, so a narrow tile holds several times an expert's average.
 int expert_tile_tokens(std::int64_t tokens, int groups) {
@@ -26,10 +24,8 @@ class Sm90 final : public Generation {
   Sm90()
       : Generation({.kernel = Kernel::wgmma,
                     .has_clusters = true,
-                    .has_pdl = true,
                     .has_activation_ring = true,
-                    .narrowest_of_many_tiles = 64,
-                    .costs = kCosts}) {}
+                    .narrowest_of_many_tiles = 64}) {}
 
   [[nodiscard]] Objection objection_to_gpu(const GpuProperties& gpu) const override {
     if (gpu.compute_capability != 90) return "the wgmma kernel runs only on Hopper";
@@ -60,6 +56,10 @@ class Sm90 final : public Generation {
 
   [[nodiscard]] int registers(Layout layout, int tile_tokens) const override {
     return cuda::wgmma_widths(layout).registers(tile_tokens);
+  }
+
+  [[nodiscard]] double estimated_microseconds(const GemmProblem& problem, const Schedule& schedule) const override {
+    return fitted_microseconds(problem, schedule);
   }
 
   [[nodiscard]] Pipeline fastest_pipeline(Layout resident, std::int64_t tokens) const override {

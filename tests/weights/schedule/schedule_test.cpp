@@ -26,7 +26,7 @@ TEST(ScheduleRule, OffersOnlySchedulesThatTheGpuCanRun) {
     const MatrixInfo info =
         matrix(static_cast<Layout>(trial / 2 % 4), out_features, up_to_bits(16), trial % 2 * 6208 + 16);
     const std::int64_t tokens = up_to_bits(14);
-    for (const GpuProperties& gpu : {h100(), a100(), rtx5090()}) {
+    for (const GpuProperties& gpu : {h100(), h200(), a100(), rtx5090()}) {
       std::vector<Schedule> schedules = promising_schedules(info, tokens, gpu);
       ASSERT_FALSE(schedules.empty());
       EXPECT_EQ(schedules.front(), best_schedule(info, tokens, gpu));
@@ -86,6 +86,25 @@ TEST(ScheduleRule, PaysForFewAbsentTokens) {
     for (int tokens = 257; tokens < 2000; tokens += 37) {
       EXPECT_LT(round_up(tokens, best_schedule(info, tokens, h100()).tile_tokens), tokens * 1.13) << tokens;
     }
+  }
+}
+
+TEST(ScheduleRule, GoesByACardsRatesAndNotByItsName) {
+  const MatrixInfo info = matrix(Layout::palette, 24576, 6144, 48);
+  const auto estimate = [&](const GpuProperties& gpu, int tokens) {
+    return fitted_microseconds({info, tokens, gpu}, best_schedule(info, tokens, gpu));
+  };
+  GpuProperties fast_memory = h100();
+  fast_memory.memory_gigabytes_per_second = h200().memory_gigabytes_per_second;
+  EXPECT_EQ(estimate(fast_memory, 1), estimate(h200(), 1));
+  EXPECT_LT(estimate(fast_memory, 1), 0.85 * estimate(h100(), 1));
+
+  GpuProperties half = h200();
+  half.clock_megahertz /= 2;
+  EXPECT_GT(estimate(half, 2048), 1.9 * estimate(h200(), 2048));
+  half.memory_gigabytes_per_second /= 2;
+  for (const int tokens : {1, 50, 128, 700}) {
+    EXPECT_EQ(best_schedule(info, tokens, half), best_schedule(info, tokens, h200())) << tokens;
   }
 }
 
@@ -212,8 +231,8 @@ TEST(SplitK, CutsAsCublasDoesButLeavesEachPartATile) {
 
 TEST(ScheduleRule, KnowsThatClustersOfFiveCannotGiveEachOf120BlocksAnSm) {
   const auto estimate = [](int split) {
-    return estimated_microseconds(matrix(Layout::palette, std::int64_t{24} * 128, 8192, 48), 8, 0,
-                                  {Pipeline::direct, Kernel::wgmma, 8, 128, split, 4, 6}, h100());
+    return fitted_microseconds({matrix(Layout::palette, std::int64_t{24} * 128, 8192, 48), 8, h100()},
+                               {Pipeline::direct, Kernel::wgmma, 8, 128, split, 4, 6});
   };
   EXPECT_LT(estimate(4), estimate(3));
   EXPECT_LT(estimate(4), estimate(5));
