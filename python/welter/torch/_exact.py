@@ -21,8 +21,10 @@ CHECKED_OUTPUTS = 100_000
 # much. All the checks of one shape may take about a second on an H100.
 _MOST_TOKENS = 4096
 _MOST_OPERATIONS = 8e14
-_MOST_PARTS = 8
+_MOST_PARTS = 16
+# cuBLAS cuts its sums only where the outputs are too few to fill the GPU.
 _MOST_TOKENS_IN_PARTS = 1024
+_MANY_PARTS, _MOST_OUTPUTS_IN_MANY_PARTS = 8, 1 << 20
 # A narrower matrix would need thousands of launches to yield enough outputs, and costs little to decode.
 _MIN_OUT_FEATURES = 128
 
@@ -93,7 +95,8 @@ class Probe:
         for parts in range(1, _MOST_PARTS + 1):
             if unmatched:
                 found |= dict.fromkeys(self.counts_in_parts(parts, unmatched), parts)
-            unmatched = [tokens for tokens in unmatched if not found[tokens] and tokens <= _MOST_TOKENS_IN_PARTS]
+            most = _MOST_TOKENS_IN_PARTS if parts < _MANY_PARTS else _MOST_OUTPUTS_IN_MANY_PARTS // len(self.weight)
+            unmatched = [tokens for tokens in unmatched if not found[tokens] and tokens <= most]
         return found
 
     def confirms(self, found: dict[int, int]) -> bool:

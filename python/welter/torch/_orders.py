@@ -20,13 +20,14 @@ logger = logging.getLogger("welter")
 # Each of these can change cuBLAS's workspace, the SMs that it counts on, or the function that PyTorch calls.
 _VARIABLES = ("CUBLAS", "TORCH_CUBLAS", "TORCH_BLAS", "DISABLE_ADDMM", "PYTORCH_TUNABLEOP", "CUDA_MPS_ACTIVE")
 _MOST_FILE_BYTES = 1 << 16
+_DIGITS = "0123456789abcdefg"
 
 
 class KeptOrders:
     """The file for one kind of matrix. It has a digit for each token count from 1 on: the parts of a sum, or 0.
 
-    The file is named after all that decides the orders, and its checksum covers that too. Anything else in its place
-    counts as no file.
+    Digits above nine are letters. The file is named after all that decides the orders, and its checksum covers that
+    too. Anything else in its place counts as no file.
     """
 
     def __init__(self, matrix: Matrix, has_bias: bool, counts: int) -> None:
@@ -44,9 +45,9 @@ class KeptOrders:
         except (OSError, _core.Error):
             return {}
         digits = text.partition("\n")[0]
-        if not re.fullmatch(f"[0-8]{{{self._counts}}}", digits) or text != self._text(digits):
+        if not re.fullmatch(f"[{_DIGITS}]{{{self._counts}}}", digits) or text != self._text(digits):
             return {}
-        return dict(enumerate(map(int, digits), start=1))
+        return dict(enumerate(map(_DIGITS.index, digits), start=1))
 
     def write(self, parts: dict[int, int]) -> None:
         """Replaces the file whole, so several processes may write it at once. A failure only costs the next start."""
@@ -55,7 +56,7 @@ class KeptOrders:
             path = self._path()
             path.parent.mkdir(parents=True, exist_ok=True)
             temporary = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-            temporary.write_text(self._text("".join(str(parts[tokens + 1]) for tokens in range(self._counts))))
+            temporary.write_text(self._text("".join(_DIGITS[parts[tokens + 1]] for tokens in range(self._counts))))
             temporary.replace(path)
         except (OSError, _core.Error) as error:
             logger.info("Welter cannot keep the orders of cuBLAS's sums, so each start finds them again: %s", error)

@@ -13,6 +13,7 @@ using namespace layout;
 
 constexpr int kTileAlignment = 128;
 constexpr int kMaxBlocks = 4096;
+constexpr int kMostParts = 16;
 constexpr int kMostCohortClusters = 11;
 constexpr int kBandTokens = 2048;
 
@@ -88,8 +89,8 @@ Objection objection_to(const MatrixInfo& matrix, const Schedule& schedule) {
   }
   const Layout layout = multiplied_layout(matrix.layout, schedule.pipeline);
   if (const Objection own = generation.objection_to_schedule(layout, schedule)) return own;
-  if (!within(schedule.split, kStreamK, std::min(kMaxSplit, geometry_of(matrix).column_tiles()))) {
-    return "split must be at most 8, with at least 128 columns to a part";
+  if (!within(schedule.split, kStreamK, std::min(kMostParts, geometry_of(matrix).column_tiles()))) {
+    return "split must be at most 16, with at least 128 columns to a part";
   }
   if (schedule.split == kStreamK && schedule.blocks == 0) return "Stream-K needs persistent blocks";
   if (!within(schedule.stages, traits.sensible_stages.front(), kMaxStages))

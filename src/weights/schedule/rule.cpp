@@ -60,7 +60,7 @@ void for_partitions(const GemmProblem& problem, Schedule schedule, const Visit& 
   const int room = multiprocessors * resident_blocks(problem.matrix, plain, schedule, problem.gpu);
 
   // A grouped GEMM has no workspace in which to add up a split-K.
-  const int most_split = problem.groups == 0 ? cuda::kMaxSplit : 1;
+  const int most_split = problem.groups == 0 ? std::max(cuda::kMaxSplit, problem.parts) : 1;
   for (schedule.split = 1; schedule.split <= most_split; ++schedule.split) {
     const bool has_room =
         schedule.split == 1 || (items * schedule.split <= 2 * room && config().workspace_bytes() <= kMostKernelBytes);

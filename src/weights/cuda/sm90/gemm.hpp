@@ -6,6 +6,9 @@
 
 namespace welter::cuda::sm90 {
 
+/// The largest cluster that any Hopper GPU runs. Only following another library's order takes more than `kMaxSplit`.
+inline constexpr int kLargestCluster = 16;
+
 /// The loaders are one whole warpgroup, so that they can hand their registers to the consumers.
 constexpr int block_threads(int consumers) { return (consumers + 1) * layout::kTileThreads; }
 

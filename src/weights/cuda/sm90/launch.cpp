@@ -7,6 +7,7 @@
 #include "weights/cuda/gemm/grid.hpp"
 #include "weights/cuda/sm90/gemm.hpp"
 #include "weights/cuda/sm90/kernels.hpp"
+#include "weights/cuda/sm90/relay.hpp"
 
 namespace welter::cuda::sm90 {
 namespace {
@@ -77,19 +78,27 @@ TensorMaps tensor_maps(const GemmArguments& arguments, int tile_tokens, Device d
   return maps;
 }
 
+void allow_largest_cluster(WgmmaKernel kernel, Device device) {
+  const DeviceGuard guard(device);
+  check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel), cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+        "allowing a kernel large clusters");
+}
+
 }  // namespace
 
 int largest_cluster(Device device) {
   const DeviceGuard guard(device);
-  const auto* kernel = reinterpret_cast<const void*>(wgmma_kernel(Layout::palette, kMaxInstructionTokens));
+  const WgmmaKernel widest = wgmma_kernel(Layout::palette, kMaxInstructionTokens);
+  allow_largest_cluster(widest, device);
+  const auto* kernel = reinterpret_cast<const void*>(widest);
   const int shared_bytes = gpu_properties(device).shared_bytes_per_block;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "raising a kernel's shared memory");
   const cudaLaunchConfig_t config{
-      dim3(kMaxSplit), dim3(layout::kTileThreads), static_cast<std::size_t>(shared_bytes), nullptr, nullptr, 0};
+      dim3(kLargestCluster), dim3(layout::kTileThreads), static_cast<std::size_t>(shared_bytes), nullptr, nullptr, 0};
   int blocks = 0;
   check(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config), "asking how large a cluster fits");
-  return std::clamp(blocks, 1, kMaxSplit);
+  return std::clamp(blocks, 1, kLargestCluster);
 }
 
 void launch_gemm(GemmArguments arguments, const Schedule& schedule, const Queue& queue) {
@@ -105,10 +114,17 @@ void launch_gemm(GemmArguments arguments, const Schedule& schedule, const Queue&
   arguments.output.box_tokens = output_box_tokens(arguments, schedule.tile_tokens);
   const bool is_grouped = arguments.groups.token_ends != nullptr;
   if (is_grouped && is_wide(schedule.tile_tokens)) shape.threads += gathering_threads(schedule.tile_tokens);
-  const WgmmaKernel kernel =
+  WgmmaKernel kernel =
       follows_engine(arguments.output.epilogue) || arguments.scales != nullptr
           ? (is_grouped ? following_experts_kernel : following_wgmma_kernel)(schedule.tile_tokens)
           : (is_grouped ? experts_kernel : wgmma_kernel)(arguments.matrix.layout, schedule.tile_tokens);
+  if (const auto shared = relay_offsets(arguments, schedule, gpu)) {
+    kernel = relay_kernel(arguments.matrix.layout, schedule.tile_tokens);
+    arguments.shared = *shared;
+    shape.threads = block_threads(Relay::of(schedule.tile_tokens).warpgroups);
+    shape.shared_bytes = std::max(shared->total_bytes, gpu.shared_bytes_per_multiprocessor / 2);
+  }
+  if (cluster > kMaxSplit) allow_largest_cluster(kernel, queue.device);
   launch(kernel, shape, queue, tensor_maps(arguments, schedule.tile_tokens, queue.device), arguments);
 }
 

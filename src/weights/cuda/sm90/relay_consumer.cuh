@@ -1,0 +1,186 @@
+// Consumer warpgroups that take turns on the same 64 rows, so that they decode in parallel and still add in plain order.
+#pragma once
+
+#include "base/cuda/ptx/wgmma.cuh"
+#include "weights/cuda/sm90/wgmma_reduction.cuh"
+
+namespace welter::cuda {
+
+/// See `Relay`. A warpgroup decodes its turn into registers, takes
+/// the accumulator from the warpgroup before it, multiplies, and hands the accumulator on. The first warpgroup always
+/// has the last turn, and finishes the work as a block's only consumer would.
+template <class Block, int Warpgroups, int TurnTiles>
+class RelayConsumer {
+  using Code = typename Block::Code;
+  static constexpr int kTokens = Block::kTokens;
+  static constexpr int kTurnSteps = TurnTiles * layout::kTileSteps;
+
+ public:
+  __device__ RelayConsumer(const Block& block, const Work& work)
+      : block_(block),
+        work_(work),
+        weights_(block.weight_ring()),
+        activations_(block.activation_ring()),
+        palettes_(matrix().template thread_palettes<Code>(work.row_tile(0, matrix().geometry), thread())) {}
+
+  __device__ __forceinline__ void run() {
+    const int turns = ceil_div<unsigned>(work_.end_column_tile() - work_.first_column_tile(), TurnTiles);
+    int turn = static_cast<unsigned>(turns - 1 - warpgroup() + Warpgroups) % Warpgroups;
+#pragma unroll 1
+    for (int earlier = 0; earlier < turn; ++earlier) skip_turn();
+    block_.wait_for_barriers();
+    if constexpr (Code::kHasTable) block_.table_landed().wait(0);
+
+    Accumulator<kTokens> accumulator;
+#pragma unroll 1
+    for (; turn < turns; turn += Warpgroups) {
+      const int step = work_.first_column_tile() * layout::kTileSteps + turn * kTurnSteps;
+      if (step >= work_.first_step && step + kTurnSteps <= work_.end_step) [[likely]] {
+        take_turn(turn > 0, turn + 1 < turns, accumulator);
+      } else {
+        take_short_turn(step, turn > 0, turn + 1 < turns, accumulator);
+      }
+#pragma unroll
+      for (int other = 1; other < Warpgroups; ++other) skip_turn();
+    }
+
+    if (warpgroup() > 0) {
+      if (block_.is_split()) ptx::cluster_sync();  // The cluster barrier in `reduce_split_k` counts every thread.
+    } else if (follows_engine(block_.arguments.output.epilogue)) {
+      finish(WgmmaBlock<Code, kTokens, false, true>{{block_.arguments}, block_.memory}, accumulator);
+    } else {
+      finish(block_, accumulator);
+    }
+  }
+
+ private:
+  template <class Finishing>
+  __device__ __forceinline__ void finish(const Finishing& block, const Accumulator<kTokens>& accumulator) const {
+    if (block.is_split()) return reduce_split_k(block, work_, accumulator);
+    ThreadOutputs<Finishing::kFollows>(block.arguments.output, work_).store(accumulator);
+  }
+
+  __device__ const layout::Sections& matrix() const { return block_.arguments.matrix; }
+  __device__ int warpgroup() const { return static_cast<unsigned>(block_.warp) / layout::kStrips; }
+  __device__ static int thread() { return threadIdx.x % layout::kTileThreads; }
+
+  __device__ __forceinline__ void skip_turn() {
+#pragma unroll
+    for (int tile = 0; tile < TurnTiles; ++tile) weights_.advance();
+#pragma unroll
+    for (int step = 0; step < kTurnSteps; ++step) activations_.advance();
+  }
+
+  /// All that can be done without the accumulator is done before it is taken, or after it is handed on.
+  __device__ __forceinline__ void take_turn(bool follows, bool is_followed, Accumulator<kTokens>& accumulator) {
+    WeightFragments fragments[kTurnSteps];
+#pragma unroll
+    for (int step = 0; step < kTurnSteps; step += layout::kTileSteps) decode_tile(fragments + step);
+    Ring used = activations_;
+    std::uint32_t descriptors[kTurnSteps];
+#pragma unroll
+    for (int step = 0; step < kTurnSteps; step += 2) {
+      const Ring first = activations_;
+      descriptors[step] = descriptor();
+      activations_.advance();
+      descriptors[step + 1] = descriptor();
+      activations_.wait_until_full_with(first);
+      activations_.advance();
+    }
+    if (follows) take_over(accumulator);
+    multiply<kTurnSteps>(fragments, descriptors, accumulator);
+    if (is_followed) hand_over(accumulator);
+#pragma unroll
+    for (int step = 0; step < kTurnSteps; ++step, used.advance()) release(used);
+  }
+
+  /// The work's first turn may start at a tile's second step, and its last turn may end at any step.
+  __device__ __forceinline__ void take_short_turn(int step, bool follows, bool is_followed,
+                                                  Accumulator<kTokens>& accumulator) {
+    if (follows) take_over(accumulator);
+#pragma unroll 1
+    for (const int end = min(step + kTurnSteps, work_.end_step); step < end; step += layout::kTileSteps) {
+      WeightFragments fragments[layout::kTileSteps];
+      decode_tile(fragments);
+#pragma unroll
+      for (int index = 0; index < layout::kTileSteps; ++index) {
+        if (step + index >= end) break;
+        activations_.wait_until_full();
+        const std::uint32_t own = descriptor();
+        if (step + index >= work_.first_step) multiply<1>(fragments + index, &own, accumulator);
+        release(activations_);
+        activations_.advance();
+      }
+    }
+    if (is_followed) hand_over(accumulator);
+  }
+
+  __device__ __forceinline__ void decode_tile(WeightFragments* fragments) {
+    const WeightStage<Code> parts{1, block_.arguments.shared.consumer_bytes};
+    const std::byte* stage = block_.memory + block_.weights_offset(weights_.stage());
+    const layout::DecodeTable table{block_.memory + SharedOffsets::kTable, matrix().table.offset_mask};
+    weights_.wait_until_full();
+    layout::TileDecoder<Code> decoder({stage + parts.low(0), stage + parts.codes(0), stage + parts.tail(0)}, thread(),
+                                      palettes_, table);
+#pragma unroll
+    for (int step = 0; step < layout::kTileSteps; ++step) {
+      fragments[step] = WeightFragments(decoder.decode(step));
+#pragma unroll
+      for (int index = 0; index < 4 * kStepSlices; ++index) ptx::pin(fragments[step].slices[index / 4][index % 4]);
+    }
+    weights_.empty().arrive();
+    weights_.advance();
+  }
+
+  __device__ __forceinline__ std::uint32_t descriptor() const {
+    return ptx::activation_descriptor(block_.address(block_.activations_offset(0))) +
+           activations_.stage() * (Block::kActivationStageBytes / 16);
+  }
+
+  __device__ __forceinline__ static void release(const Ring& activations) {
+    if (ptx::elect()) activations.empty().arrive();
+  }
+
+  template <int Steps>
+  __device__ __forceinline__ static void multiply(WeightFragments* fragments, const std::uint32_t* descriptors,
+                                                  Accumulator<kTokens>& accumulator) {
+#pragma unroll
+    for (float& value : accumulator.values) ptx::pin(value);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int slice = 0; slice < Steps * kStepSlices; ++slice) {
+      ptx::wgmma<kTokens>(accumulator.values, fragments[slice / kStepSlices].slices[slice % kStepSlices],
+                          descriptors[slice / kStepSlices] + slice % kStepSlices * ptx::kDescriptorSlice, 1);
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+#pragma unroll
+    for (float& value : accumulator.values) ptx::pin(value);
+  }
+
+  /// The accumulator waits at the end of the block's shared memory. Each warpgroup waits for it at a barrier of its own.
+  __device__ __forceinline__ float4* waiting_place() const {
+    constexpr int kWarpValues = Accumulator<kTokens>::kFragments * simt::kLanes;
+    return reinterpret_cast<float4*>(block_.memory + block_.arguments.shared.total_bytes) -
+           (thread() / simt::kLanes + 1) * kWarpValues + thread() % simt::kLanes;
+  }
+
+  __device__ __forceinline__ void take_over(Accumulator<kTokens>& accumulator) const {
+    ptx::wait_for_threads(1 + warpgroup(), 2 * layout::kTileThreads);
+    accumulator.load(waiting_place());
+  }
+
+  __device__ __forceinline__ void hand_over(const Accumulator<kTokens>& accumulator) const {
+    accumulator.store(waiting_place());
+    const int barrier = warpgroup() == 0 ? Warpgroups : warpgroup();
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * layout::kTileThreads) : "memory");
+  }
+
+  const Block& block_;
+  const Work& work_;
+  Ring weights_;
+  Ring activations_;
+  const layout::ThreadPalettes palettes_;
+};
+
+}  // namespace welter::cuda
