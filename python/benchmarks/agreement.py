@@ -87,7 +87,11 @@ def main() -> None:
 
     rows: list[Row] = []
     report(rows, {"model": "bf16", "batch": 1, **compare(reference, reference, wide)})
-    runs = [("bf16", whole, None), ("exact", 1, {"exact": True}), ("palette", 1, {}), ("palette", whole, {})]
+    runs = [
+        ("bf16", whole, None),
+        ("exact", 1, {"exact": True}),
+        *(("palette", batch, {"exact": False}) for batch in (1, whole)),
+    ]
     for name, batch, options in runs:
         if options is not None:
             wt.compress(model, **options)

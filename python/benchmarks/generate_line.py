@@ -74,7 +74,7 @@ def main() -> None:
 def finish(name: str, part: torch.nn.Module) -> None:
     if name == "palette":
         if any(weight.dim() == 2 for weight in part.parameters()):
-            wt.compress(part)
+            wt.compress(part, exact=False)
     else:
         convert(name if name.startswith("bf16") else name.removesuffix("-merged"), part)
 

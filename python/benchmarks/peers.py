@@ -45,7 +45,7 @@ def linears(weight: Tensor, copies: int) -> nn.Sequential:
 
 def welter_codecs(weight: Tensor, copies: int) -> Iterator[Codec]:
     for layout in ("palette", "huffman"):
-        layers = [wt.PackedLinear.from_linear(layer, layout) for layer in linears(weight, copies)]
+        layers = [wt.PackedLinear.from_linear(layer, layout, exact=False) for layer in linears(weight, copies)]
         yield Codec(f"welter {layout}", layers[0].nbytes, [layer.unpack for layer in layers], list(layers))
 
 

@@ -39,6 +39,14 @@ ARCHITECTURES = {
     "mixtral": _DECODER | {"num_local_experts": 4},
     "qwen3_moe": _DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
 }
+_WIDE = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
+_WIDE |= {"head_dim": 128, "vocab_size": 4096, "max_position_embeddings": 8192, "initializer_range": 0.03}
+# These are wide enough for cuBLAS to cut its sums.
+WIDE_MODELS = {
+    "qwen2": _WIDE,  # It has biases.
+    "gemma3_text": _WIDE,  # It has GELU, more norms and a sliding window.
+    "qwen3_moe": _WIDE | {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 768},
+}
 
 
 def auto_class(architecture):

@@ -1,5 +1,6 @@
 """`exact="auto"`, the orders that are kept on disk, and the roundings that follow an engine's own kernels."""
 
+import copy
 import logging
 import os
 import threading
@@ -8,12 +9,21 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import welter.torch as wt
-from support import activations, assert_near, assert_same_bits, bf16_linear, logits_of, save_and_pack, small_model
+from support import (
+    WIDE_MODELS,
+    activations,
+    assert_near,
+    assert_same_bits,
+    bf16_linear,
+    logits_of,
+    save_and_pack,
+    small_model,
+)
 from welter import _core
-from welter.torch import _exact, matrix, ops, packer
+from welter.torch import _exact, matrix, ops
 from welter.torch._orders import KeptOrders
 from welter.torch.routing import Routing
 from welter.torch.swiglu import rounding_of
@@ -92,11 +102,11 @@ def test_auto_reaches_a_diffusers_model(device, tmp_path):
         assert_near(model(*inputs).sample, reference(*inputs).sample, 0.03)
 
 
-def test_the_default_is_one_line_and_gives_way_to_options_that_rule_it_out(monkeypatch):
-    assert packer.Options().mode == "fast"
-    monkeypatch.setattr(packer, "DEFAULT_EXACT", "auto")
+def test_auto_is_the_default_and_gives_way_to_options_that_need_the_fastest_order(tmp_path):
     assert matrix_of(wt.compress(small_model()).lm_head).mode == "auto"
-    assert [wt.WelterConfig(**{name: True}).mode for name in ("merge", "decode_ahead")] == ["fast", "fast"]
+    (tmp_path / "plan.json").write_text('{"version": 1, "gpu": "any", "buckets": []}')
+    options = {"merge": True, "decode_ahead": True, "host_experts": True, "plan": tmp_path / "plan.json"}
+    assert [wt.WelterConfig(**{name: value}).mode for name, value in options.items()] == ["fast"] * 4
     assert wt.WelterConfig(batch_invariant=True).mode == "batch_invariant"
     assert [wt.WelterConfig(exact=each).mode for each in (False, True)] == ["fast", "exact"]
 
@@ -112,24 +122,47 @@ def test_any_other_word_is_refused():
         wt.WelterConfig(exact="false")
 
 
-@pytest.mark.gpu
-def test_auto_gives_a_real_model_the_same_tokens_and_logits(real_model, real_bundle):
+def assert_generates_the_same_logits(original, bundle):
     if _core.gpu_capability(0) != 90:
         pytest.skip("only Hopper's kernel is known to follow cuBLAS")
-    tokenizer, load = AutoTokenizer.from_pretrained(real_model), AutoModelForCausalLM.from_pretrained
-    reference = load(real_model, device_map="cuda")
-    model = load(real_bundle, device_map="cuda", quantization_config=wt.WelterConfig(exact="auto"))
-    options = {"max_new_tokens": 24, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    for batch, length in [
-        (1, 9),
-        (7, 33),
-        (64, 5),
-        (300, 3),
-        (1, min(8000, model.config.max_position_embeddings - 24)),
-    ]:
-        prompt = torch.randint(10, len(tokenizer), (batch, length), device="cuda")
+    reference, model = (AutoModelForCausalLM.from_pretrained(each, device_map="cuda") for each in (original, bundle))
+    options = {"max_new_tokens": 12, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    longest = min(8000, model.config.max_position_embeddings - 12)
+    for batch, length in [(1, 9), (7, 33), (64, 5), (300, 3), (1, longest)]:
+        prompt = torch.randint(10, model.config.vocab_size, (batch, length), device="cuda")
         ours, theirs = (each.generate(prompt, attention_mask=prompt > 0, **options) for each in (model, reference))
         assert torch.equal(torch.stack(ours.logits), torch.stack(theirs.logits)), (batch, length)
+
+
+@pytest.mark.gpu
+def test_by_default_a_real_model_generates_the_same_logits(real_model, real_bundle):
+    assert_generates_the_same_logits(real_model, real_bundle)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", WIDE_MODELS)
+def test_by_default_other_architectures_generate_the_same_logits(architecture, tmp_path):
+    with torch.device("cuda"):
+        model = small_model(architecture, num_hidden_layers=2, **WIDE_MODELS[architecture])
+    assert_generates_the_same_logits(*save_and_pack(model, tmp_path))
+
+
+def test_a_mixture_runs_on_transformers_code_where_that_gives_bf16s_bits_but_not_in_our_loop(monkeypatch):
+    from welter.integrations.transformers import layers
+
+    reference, prompt = small_model("qwen3_moe"), torch.tensor([[3, 4, 5]])
+    with monkeypatch.context() as patch:
+        patch.setattr(layers, "has_hopper", lambda: True)
+        model = wt.compress(copy.deepcopy(reference))
+    assert model.config._experts_implementation == reference.config._experts_implementation
+    assert_near(logits_of(model), logits_of(reference), 0.03)
+    routings = []
+    monkeypatch.setattr(layers, "Routing", lambda *given: routings.append(given) or Routing(*given))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    model.generate(prompt, max_new_tokens=2)
+    assert not routings
+    wt.generate(model, prompt, max_new_tokens=2, compile=True)
+    assert routings
 
 
 class FakeBlas:

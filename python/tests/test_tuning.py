@@ -130,7 +130,7 @@ def test_bad_options_are_refused_before_any_work(tmp_path):
 def test_a_plan_for_another_device_is_ignored_with_a_warning(device, tmp_path):
     plan = write_plan(tmp_path / "plan.json", "Voodoo", pipeline="full-decode", decode_multiprocessors=0)
     model = small_model().to(device)
-    expected = logits_of(wt.compress(model))
+    expected = logits_of(wt.compress(model, exact=False))
     with pytest.warns(UserWarning, match="ignoring the plan"):
         wt.compress(model, plan=plan, decode_ahead=True)
     assert_same_bits(logits_of(copy.deepcopy(model)), expected)
@@ -141,7 +141,7 @@ def test_loading_picks_up_the_cached_plan(tmp_path):
     gpu = _core.gpu_name(0)
     cached = tmp_path / "cache/welter/plans" / (re.sub("[^A-Za-z0-9]", "-", gpu) + ".json")
     write_plan(cached, gpu, pipeline="full-decode", decode_multiprocessors=0)
-    layer = wt.compress(torch.nn.Linear(256, 256, device="cuda", dtype=torch.bfloat16))
+    layer = wt.compress(torch.nn.Linear(256, 256, device="cuda", dtype=torch.bfloat16), exact=False)
     pipelines = []
     with torch.no_grad(), hooked(lambda matrix, tokens, linear: pipelines.append(linear.schedule(tokens).pipeline)):
         for tokens in (4, 5, 8, 9):
@@ -207,7 +207,7 @@ def test_the_compiled_step_of_generate_decodes_ahead(monkeypatch):
 
 @pytest.mark.gpu
 def test_tuning_a_model_saves_and_uses_what_it_reports(tmp_path):
-    model = wt.compress(small_model(**WIDE).cuda(), "huffman")
+    model = wt.compress(small_model(**WIDE).cuda(), "huffman", exact=False)
     x = torch.arange(64, device="cuda")[:, None]
     expected, lines = model(x).logits, []
     report = wt.tune(model, lambda tokens: model(x[:tokens]), [1, 64], seconds=120, progress=lines.append)

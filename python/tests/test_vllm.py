@@ -207,7 +207,8 @@ def test_our_norm_replaces_the_compilers_without_a_warning(tmp_path, monkeypatch
     monkeypatch.setattr("welter.integrations.vllm.model._has_pdl", lambda _: True)
     monkeypatch.setattr(logging.getLogger("vllm.ir.op"), "filters", [logged.append])
     reference, native = small_model("qwen3"), {"fused_add_rms_norm": ["native"]}
-    with engine(save_and_pack(reference, tmp_path)[1], enforce_eager=False, ir_op_priority=native) as llm:
+    options = {"welter": {"exact": False}, "enforce_eager": False, "ir_op_priority": native}
+    with engine(save_and_pack(reference, tmp_path)[1], **options) as llm:
         assert_same_logits(llm, reference)
     assert calls and not [record.getMessage() for record in logged if record.levelno >= logging.WARNING]
 
@@ -221,7 +222,7 @@ def test_our_norm_reaches_a_model_on_transformers_code(llama, monkeypatch):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
     ungraphed = {"enforce_eager": False, "compilation_config": {"cudagraph_mode": "NONE"}}
-    with engine(llama[1], model_impl="transformers", **ungraphed) as llm:
+    with engine(llama[1], welter={"exact": False}, model_impl="transformers", **ungraphed) as llm:
         llm.collective_rpc("watch_norms")
         assert_same_logits(llm, load(llama[0]))
         (norms,) = llm.collective_rpc("norms_run")

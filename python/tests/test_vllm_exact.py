@@ -1,4 +1,4 @@
-"""`"exact": "auto"` in the real vLLM, against BF16. `make test-vllm` runs this."""
+"""The default, `"exact": "auto"`, in the real vLLM, against BF16. `make test-vllm` runs this."""
 
 import multiprocessing
 import random
@@ -7,19 +7,12 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from support import assert_same_bits, save_and_pack, small_model
+from support import WIDE_MODELS, assert_same_bits, save_and_pack, small_model
 from vllm_support import assert_same_logits, engine, model_of, saved, weights_of
 from welter import _core
 
 pytestmark = pytest.mark.usefixtures("private_vllm")
 
-_WIDE = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
-_WIDE |= {"head_dim": 128, "vocab_size": 4096, "max_position_embeddings": 8192, "initializer_range": 0.03}
-SYNTHETIC = {
-    "qwen2": _WIDE,  # It has biases.
-    "gemma3_text": _WIDE,  # It has GELU, more norms and a sliding window.
-    "qwen3_moe": _WIDE | {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 768},
-}
 # The number of requests that run together, and the length of their longest prompt.
 BATCHES = [(1, 9), (1, 300), (1, 1100), (1, 8000), (7, 700), (64, 100), (300, 20)]
 
@@ -61,7 +54,7 @@ def answers(private_vllm, real_model, tmp_path_factory):
         pytest.skip("only Hopper's kernel is known to follow cuBLAS")
     torch.manual_seed(0)
     folders = {"real": real_model}
-    for name, sizes in SYNTHETIC.items():
+    for name, sizes in WIDE_MODELS.items():
         with torch.device("cuda"):
             model = model_of(name, **sizes)
         for parameter_name, parameter in model.named_parameters():
@@ -72,7 +65,7 @@ def answers(private_vllm, real_model, tmp_path_factory):
     shared = {"max_model_len": 8192, "max_num_seqs": 300, "max_num_batched_tokens": 8192, "max_logprobs": 5}
     shared |= {"kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.05, "enable_prefix_caching": False}
     shared |= {"enforce_eager": False, "compilation_config": {"cudagraph_capture_sizes": [1, 8, 16, 64, 304]}}
-    sides = {"bf16": shared, "auto": shared | {"quantization": "welter", "welter": {"exact": "auto"}}}
+    sides = {"bf16": shared, "auto": shared | {"quantization": "welter"}}
     with pytest.MonkeyPatch.context() as patch:
         # Inductor otherwise picks some kernels by timing them, and two starts of BF16 itself may then differ.
         patch.setenv("TORCHINDUCTOR_DETERMINISTIC", "1")
@@ -84,7 +77,7 @@ def answers(private_vllm, real_model, tmp_path_factory):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", BATCHES, ids="{0[0]}x{0[1]}".format)
-@pytest.mark.parametrize("model", ["real", *SYNTHETIC])
+@pytest.mark.parametrize("model", ["real", *WIDE_MODELS])
 def test_tokens_and_log_probabilities_are_bf16s_bit_for_bit(answers, model, batch):
     ours, theirs = answers[model, "auto"][batch], answers[model, "bf16"][batch]
     assert len(ours) == batch[0] and all(len(tokens) == len(steps) == 12 for tokens, steps in ours)

@@ -150,8 +150,10 @@ def test_an_mlp_keeps_its_barrier_before_an_all_reduce_that_reads_early(
     assert model.may_fuse_swiglu(config) == fuses
 
 
-@pytest.mark.parametrize(("exact", "ranks", "enables"), [("auto", 1, True), ("auto", 2, False), (True, 1, False)])
-def test_only_auto_has_inductors_kernels_take_part_in_pdl(exact, ranks, enables, llama, monkeypatch):
+@pytest.mark.parametrize(
+    ("exact", "ranks", "enables"), [("auto", 1, True), (False, 1, True), ("auto", 2, False), (True, 1, False)]
+)
+def test_inductors_kernels_take_part_in_pdl_where_that_is_safe(exact, ranks, enables, llama, monkeypatch):
     from torch._inductor import config as inductor
 
     from welter.integrations.vllm import model
@@ -160,6 +162,7 @@ def test_only_auto_has_inductors_kernels_take_part_in_pdl(exact, ranks, enables,
     config.additional_config, config.parallel_config.tensor_parallel_size = {"welter": {"exact": exact}}, ranks
     monkeypatch.setattr("vllm.__version__", "0.32.1")
     monkeypatch.setattr(model, "_has_pdl", lambda _: True)
+    monkeypatch.setattr(model.norm, "prefer_our_norm", lambda _: None)
     model.prepare_engine(config)
     with inductor.patch(config.compilation_config.inductor_compile_config):
         assert inductor.triton.enable_pdl == enables

@@ -104,7 +104,7 @@ def servers(private_vllm, real_model, real_bundle, tmp_path_factory):
         uncompiled = ["--compilation-config", json.dumps({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"})]
         arguments["usual"] += ["--enable-sleep-mode", "--kv-cache-memory-bytes=4G", "--max-cudagraph-capture-size=8"]
         arguments["bf16"] = [real_model, *uncompiled]
-        arguments["palette"] = [real_bundle, *uncompiled]
+        arguments["palette"] = [real_bundle, *uncompiled, "--additional-config", '{"welter": {"exact": false}}']
         arguments["exact"] = [real_bundle, *uncompiled, "--additional-config", '{"welter": {"exact": true}}']
     with contextlib.ExitStack() as stack:
         started = {}

@@ -143,6 +143,9 @@ class Decoder:
         configs: dict[int, Any] = {}
         twin = _twin_of(self._model, configs)
         group_attention(twin)
+        for module in twin.modules():
+            if implementation := vars(module).get("fastest_implementation"):
+                module.config._experts_implementation_internal = implementation
         for config in configs.values():  # As in `model.generate`: on most GPUs a grouped product waits for the host.
             if self._tokens.is_cuda and getattr(config, "_experts_implementation", None) in ("grouped_mm", "auto"):
                 config._experts_implementation_internal = "batched_mm"

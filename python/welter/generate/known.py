@@ -40,7 +40,7 @@ _ARGUMENTS = frozenset(
 
 
 def knows_model(model: Any) -> bool:
-    """An `exact` model is not known: a cache of fixed size has attention round otherwise than in the BF16 model."""
+    """`exact=True` is not known: a cache of fixed size has attention round otherwise than in the BF16 model."""
     if type(model).__module__ == "peft.peft_model" and model.active_peft_config.peft_type == "LORA":
         model = model.get_base_model()
     kind, text = model.config.model_type, model.config.get_text_config()
@@ -57,7 +57,7 @@ def knows_model(model: Any) -> bool:
         and not any(module._forward_pre_hooks or module._forward_hooks for module in hookable)
         and not (all_modules._global_forward_pre_hooks or all_modules._global_forward_hooks)
         and all(weight.device == model.device and not is_sharded(weight) for weight in model.parameters())
-        and all(weight._storage.packing.mode in ("fast", "batch_invariant") for weight in packed)
+        and all(weight._storage.packing.mode != "exact" for weight in packed)
         and (model.device.type in ("cpu", "cuda") and not torch.is_autocast_enabled(model.device.type))
     )
 

@@ -103,7 +103,7 @@ def _bmm(x: Tensor, experts: Any) -> Any:
     if not _is_right_operand(x, experts) or x.dim() != 3 or x.shape[0] != experts.shape[0]:
         return NotImplemented
     token_ends = torch.arange(1, x.shape[0] + 1, dtype=torch.int32, device=x.device) * x.shape[1]
-    y = _grouped_mm(x.flatten(0, 1), experts, token_ends)
+    y = _grouped_mm(x.flatten(0, 1), experts, token_ends, was_batched=True)
     return y if y is NotImplemented else y.view(*x.shape[:2], experts.shape[2])
 
 
@@ -115,7 +115,14 @@ def _addmm(bias: Tensor | None, x: Tensor, weight: Any, **scales: float) -> Any:
     return ops.linear(x, weight._handle, bias, weight.shape[1], False)
 
 
-def _grouped_mm(x: Tensor, experts: Any, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None) -> Any:
+def _grouped_mm(
+    x: Tensor,
+    experts: Any,
+    offs: Tensor | None = None,
+    bias: Any = None,
+    out_dtype: Any = None,
+    was_batched: bool = False,
+) -> Any:
     if not isinstance(experts, StorageView) or (x.dim(), experts.dim()) != (2, 3):
         return NotImplemented
     if experts._storage.packing.mode == "exact":
@@ -123,7 +130,9 @@ def _grouped_mm(x: Tensor, experts: Any, offs: Tensor | None = None, bias: Any =
     if offs is None or offs.shape != experts.shape[:1] or bias is not None or out_dtype not in (None, x.dtype):
         return NotImplemented
     if _is_right_operand(x, experts):
-        return ops.grouped_linear(x, experts._handle, offs, experts.shape[2], False)
+        # PyTorch's grouped product adds in plain order. The order of its batched one is not known.
+        is_unsplit = experts._storage.packing.mode == "auto" and not was_batched
+        return ops.grouped_linear(x, experts._handle, offs, experts.shape[2], False, None, False, is_unsplit)
     if torch.__version__ >= "2.9":
         return NotImplemented
     # This is a backward pass. PyTorch 2.8 has a grouped product only on Hopper, so each expert is multiplied alone.

@@ -4,6 +4,7 @@ import json
 import os
 import statistics
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any
@@ -12,9 +13,10 @@ import torch
 from torch import nn
 
 from welter import _core
-from welter.torch.matrix import Matrix, hooked
+from welter.torch.matrix import Matrix, follows_bf16, hooked
 from welter.torch.native import scheduler_on
 from welter.torch.plans import chosen_by_caller, decoding_ahead, gpus_of, scratch_room
+from welter.torch.tensor import PackedTensor
 
 # A trial replays its step for about this long, and at least twice.
 _TRIAL_SECONDS = 0.01
@@ -43,6 +45,12 @@ def tune(
     gpus = gpus_of(model)
     if len(gpus) != 1:
         raise _core.Error(f"tuning needs a model whose packed weights are on one GPU, and these are on {len(gpus)}")
+    modes = {each._storage.packing.mode for each in model.parameters() if isinstance(each, PackedTensor)}
+    if "auto" in modes and follows_bf16(gpus[0]):
+        warnings.warn(
+            "no plan changes BF16's order of sums, which this model keeps: load it with exact=False to tune it",
+            stacklevel=2,
+        )
     return search(gpus[0].index, model, step, tokens, seconds, plan, scratch_room(model), progress or show)
 
 

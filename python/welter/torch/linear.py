@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from welter.torch import _exact
+from welter.torch.matrix import follows_bf16
 from welter.torch.packer import Exact, Options, Packer, Weight, is_trainable
 from welter.torch.sharding import local_part
 from welter.torch.tensor import PackedTensor
@@ -121,6 +122,7 @@ def check_exact_schedules(module: nn.Module, token_counts: Iterable[int] = ()) -
     """If `module` multiplies by an exact packed weight, finds the fused schedules that it may use."""
     weight, bias = local_part(module._parameters.get("weight")), module._parameters.get("bias")
     packing = weight._storage.packing if isinstance(weight, PackedTensor) else None
-    is_exact = packing is not None and packing.is_matrix and packing.mode in ("exact", "auto")
-    if is_exact and weight.is_cuda and not isinstance(module, nn.Embedding):
+    if packing is None or not (packing.is_matrix and weight.is_cuda) or isinstance(module, nn.Embedding):
+        return
+    if packing.mode == "exact" or (packing.mode == "auto" and follows_bf16(weight.device)):
         _exact.check(weight._storage.matrix, bias is not None, token_counts)

@@ -56,9 +56,13 @@ class Matrix:
         return self.mode in ("fast", "auto")
 
     @functools.cached_property
+    def _copies_irregular_inputs(self) -> bool:
+        return self.mode == "auto" and follows_bf16(self.device)
+
+    @functools.cached_property
     def _can_follow_experts(self) -> bool:
         """Whether a grouped product takes scales and an engine's rounding of SwiGLU."""
-        return self.index < 0 or (self.info.layout == "palette" and _core.gpu_capability(self.index) == 90)
+        return self.index < 0 or (self.info.layout == "palette" and follows_bf16(self.device))
 
     @property
     def linear(self) -> _core.Linear:
@@ -98,7 +102,7 @@ class Matrix:
             is_irregular = not x.is_contiguous() or x.dim() == 1 or not (bias is None or bias.is_contiguous())
             if is_irregular and self.mode == "exact":
                 return self._multiply_in_pytorch(x, bias)
-            if self.mode == "auto" and self.index >= 0 and (is_irregular or x.data_ptr() % _PROBED_ALIGNMENT_BYTES):
+            if self._copies_irregular_inputs and (is_irregular or x.data_ptr() % _PROBED_ALIGNMENT_BYTES):
                 # PyTorch most likely adds as it would for a contiguous copy, but no probe has shown that.
                 note_fast_order("a strided or unaligned input")
                 x = x.clone(memory_format=torch.contiguous_format)
@@ -215,6 +219,11 @@ def hooked(hook: Hook) -> Iterator[None]:
         hooks.remove(hook)
 
 
+def follows_bf16(device: torch.device) -> bool:
+    """Whether `exact="auto"` looks for BF16's orders here. Only Hopper's kernels are known to be fast in those."""
+    return device.type == "cuda" and _core.gpu_capability(cuda_index(device)) == 90
+
+
 def note_fast_order(products: str) -> None:
     """Says, once in a process, that `exact="auto"` has met a product whose BF16 order it does not know."""
     global _has_noted_fast_order
@@ -222,7 +231,7 @@ def note_fast_order(products: str) -> None:
         _has_noted_fast_order = True
         logging.getLogger("welter").warning(
             "Welter has no fused kernel that is known to add in BF16's order for %s. Such products stay fast, so "
-            "outputs may differ from BF16's. exact=True rules that out. This is said once.",
+            "outputs may differ slightly from BF16's. exact=True rules that out, and exact=False silences this.",
             products,
         )
 

@@ -222,7 +222,8 @@ def compress(
         layout: "palette" (about 12 bits), "huffman" (about 11), "block" (the reference design), "dense" to unpack,
             or "auto" for "palette". A weight that the layout would not shrink stays as it is.
         exact: True makes outputs equal the BF16 model's bit for bit. "auto" does so wherever a fused kernel can, and
-            elsewhere takes the fastest order of sums. False, the default, always takes the fastest.
+            elsewhere takes the fastest order of sums. False always takes the fastest. The default is "auto", or False
+            with `merge`, `host_experts`, `plan` or `decode_ahead`.
         only: Globs for the names of the modules or parameters to pack, such as "*.mlp.*".
         merge: Run q, k and v as one product, and gate and up as another.
         host_experts: Keep experts' weights in pinned host memory, from which the GPU reads the routed ones.

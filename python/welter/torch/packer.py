@@ -23,7 +23,6 @@ from welter.torch.storage import Packing, Storage
 from welter.torch.tensor import PackedTensor, pack
 
 Exact = bool | Literal["auto"] | None
-DEFAULT_EXACT: Exact = False  # What None means, unless another option rules it out.
 
 
 @dataclass(frozen=True)
@@ -70,8 +69,9 @@ class Options:
     def mode(self) -> str:
         if self.batch_invariant:
             return "batch_invariant"
-        exact = DEFAULT_EXACT if self.exact is None and not (self.merge or self.decode_ahead) else self.exact
-        return "auto" if exact == "auto" else "exact" if exact else "fast"
+        if self.exact is None:  # These options are of use only in the fastest order.
+            return "fast" if self.merge or self.decode_ahead or self.host_experts or self.plan is not None else "auto"
+        return "auto" if self.exact == "auto" else "exact" if self.exact else "fast"
 
     @property
     def memory_bytes(self) -> int | None:

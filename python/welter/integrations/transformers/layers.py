@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 from transformers.pytorch_utils import Conv1D
 
+from welter.torch.matrix import follows_bf16, note_fast_order
 from welter.torch.models import FINDERS, Packable
 from welter.torch.packer import Options
 from welter.torch.routing import Routing
@@ -68,11 +69,22 @@ def _stacks_of(experts: Any) -> dict[str, Tensor]:
     return {name: weight for name, weight in experts.named_parameters(recurse=False) if weight.dim() == 3}
 
 
+def has_hopper() -> bool:
+    """A model may be packed before it is on its GPU."""
+    return torch.cuda.is_available() and follows_bf16(torch.device("cuda"))
+
+
 def _choose_forward(experts: Any, options: Options) -> None:
     """Puts `experts_forward` in the place of transformers' grouped products, or puts those back."""
     features = {name for name, value in vars(experts).items() if name.startswith("has_") and value}
     is_bf16 = all(weight.dtype == torch.bfloat16 for weight in _stacks_of(experts).values())
     wants_ours = is_bf16 and features <= _KNOWN_FEATURES and not (options.mode == "exact" or options.unpacks)
+    vars(experts).pop("fastest_implementation", None)
+    if wants_ours and options.mode == "auto" and has_hopper():
+        if experts.is_transposed:  # transformers' own code would decode the whole stack to pick a few experts.
+            note_fast_order("experts that are held transposed")
+        else:  # Only transformers' own code gives BF16's bits. `wt.generate` does not promise those, and takes ours.
+            experts.fastest_implementation, wants_ours = IMPLEMENTATION, False
     current = experts.config._experts_implementation
     if wants_ours and current in ("grouped_mm", "auto"):
         experts._replaced_implementation, experts.config._experts_implementation = current, IMPLEMENTATION

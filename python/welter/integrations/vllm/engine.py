@@ -5,7 +5,7 @@ from typing import Any
 from welter._methods import METHOD
 from welter.integrations.vllm import mixins
 from welter.integrations.vllm.cache import limits
-from welter.integrations.vllm.options import options_of, pool_fraction_of
+from welter.integrations.vllm.options import checked_options, pool_fraction_of
 from welter.integrations.vllm.parser import models_of
 
 
@@ -14,7 +14,7 @@ def configure(engine: Any) -> None:
     if engine.model_config.is_submodel_config:  # It describes only a part of a model, whose own config came first.
         return
     if any(model.quantization == METHOD for model in models_of(engine)):
-        options_of(engine)
+        checked_options(engine)
     workers = [f"{__package__}.worker.Worker"]
     if pool_fraction_of(engine) is not None:
         limits.check_engine(engine)

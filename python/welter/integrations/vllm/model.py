@@ -32,8 +32,9 @@ def prepare_engine(engine: Any) -> None:
         patches.reload_layer_by_layer()
         if options.mode == "fast" and _has_pdl(engine):
             norm.prefer_our_norm(engine)
-        elif options.mode == "auto" and _has_pdl(engine) and not _needs_ordinary_launches(engine):
-            # Our norm adds in another order than Inductor's. This has Inductor's own kernels take part in PDL.
+        if options.mode in ("fast", "auto") and _has_pdl(engine) and not _needs_ordinary_launches(engine):
+            # Inductor's own kernels then take part in PDL too. Its norm is one of them under "auto", since ours adds in
+            # another order.
             engine.compilation_config.inductor_compile_config.setdefault("triton.enable_pdl", True)
 
 

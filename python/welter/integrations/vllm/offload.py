@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from vllm.model_executor.offloader.base import NoopOffloader, get_offloader, set_offloader
 
-from welter.integrations.vllm.options import options_of, refuse
+from welter.integrations.vllm.options import checked_options, options_of, refuse
 from welter.torch.packer import Options, Weight
 
 
 def _offloaded_bytes(engine: Any) -> int:
     """It is 0 for a model that is not packed, which vLLM offloads itself."""
-    packs = options_of(engine).layout != "dense" and engine.model_config.dtype == torch.bfloat16
+    packs = checked_options(engine).layout != "dense" and engine.model_config.dtype == torch.bfloat16
     return int(engine.offload_config.uva.cpu_offload_gb * 2**30) if packs else 0
 
 

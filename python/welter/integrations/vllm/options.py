@@ -4,11 +4,13 @@ import os
 from dataclasses import replace
 from typing import Any, NoReturn
 
+import torch
 from vllm import envs
 from vllm.logger import init_logger
 
 from welter import Error
 from welter._methods import METHOD
+from welter.torch.matrix import follows_bf16
 from welter.torch.packer import Options
 
 logger = init_logger("vllm.welter")  # vLLM shows only the loggers under its own.
@@ -24,7 +26,7 @@ def asked_of(engine: Any) -> dict[str, Any]:
     is_typed = isinstance(asked, dict) and all(isinstance(value, _TYPES.get(key, ())) for key, value in asked.items())
     if not is_typed or asked.get("exact") not in (None, True, False, "auto"):
         raise ValueError(
-            '--additional-config takes some of {"welter": {"layout": NAME, "exact": true or "auto", "memory": SIZE, '
+            '--additional-config takes some of {"welter": {"layout": NAME, "exact": true or false, "memory": SIZE, '
             f'"plan": FILE, "base": FOLDER, "kv_cache": "palette", "kv_pool": FRACTION}}}}, '
             f'not {{"welter": {asked!r}}}'
         )
@@ -32,7 +34,21 @@ def asked_of(engine: Any) -> dict[str, Any]:
 
 
 def options_of(engine: Any) -> Options:
-    """How to pack the weights. This refuses the engine's features that do not work with them."""
+    """How a worker packs the weights."""
+    options = checked_options(engine)
+    if options.exact is None and options.mode == "auto" and not follows_bf16(device_of(engine)):
+        # "auto" would keep vLLM's own norm and activation, which costs time and here gains nothing.
+        logger.info_once("Welter gives BF16's own bits by default only on Hopper. Here it adds in the fastest order.")
+        return replace(options, exact=False)
+    return options
+
+
+def device_of(engine: Any) -> torch.device:
+    return torch.device(engine.device_config.device_type)
+
+
+def checked_options(engine: Any) -> Options:
+    """Refuses the engine's features that do not work with packed weights. It does not touch a GPU."""
     options = Options(**{key: value for key, value in asked_of(engine).items() if key in _WEIGHT_TYPES})
     if options.layout == "dense":
         return options

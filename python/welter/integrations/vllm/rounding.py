@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.activation import SiluAndMul
 
-from welter.integrations.vllm.options import logger, options_of
+from welter.integrations.vllm.options import device_of, logger, options_of
 from welter.torch.swiglu import rounding_of
 
 # With one of these, the model's compiled code may round otherwise than an activation that is compiled alone.
@@ -23,7 +23,7 @@ def in_mlps(engine: Any) -> str | None:
         return None
     with set_current_vllm_config(engine):
         activation = SiluAndMul()  # It runs vLLM's own kernel or Inductor's, as the model's will.
-    return _noted(rounding_of(activation, torch.device(engine.device_config.device_type)))
+    return _noted(rounding_of(activation, device_of(engine)))
 
 
 @functools.cache
