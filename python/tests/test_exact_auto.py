@@ -75,6 +75,18 @@ def test_auto_takes_a_known_order_in_silence_and_any_other_fast_and_says_so_once
     assert "3 tokens times a 384x256 matrix on cpu" in note
 
 
+def test_auto_keeps_plain_order_past_the_checked_counts_but_not_where_a_check_failed(caplog):
+    auto = wt.PackedLinear.from_linear(bf16_linear())
+    held, used = matrix_of(auto), []
+    held.exact_schedules().set(matrix.LARGER_COUNTS, True, 1)
+    held.exact_schedules().set(3, True, 0)
+    with torch.no_grad(), matrix.hooked(lambda _, tokens, native: used.append(native)):
+        auto(activations(9, 256))
+        assert not notes(caplog)
+        auto(activations(3, 256))
+    assert used == [held._linear("batch_invariant", "none"), held._linear("fast", "none")] and notes(caplog)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "gpt2"])
 def test_auto_loads_generates_and_packs_experts(device, architecture, tmp_path):
     reference = small_model(architecture).to(device)

@@ -13,7 +13,7 @@ from torch import Tensor
 from welter import _core
 from welter.torch import native
 from welter.torch._orders import KeptOrders
-from welter.torch.matrix import Matrix
+from welter.torch.matrix import LARGER_COUNTS, Matrix
 
 CHECKED_OUTPUTS = 100_000
 
@@ -40,6 +40,8 @@ def check(matrix: Matrix, has_bias: bool, more_counts: Iterable[int] = ()) -> No
     with torch.no_grad(), torch.autocast("cuda", enabled=False):
         probe = Probe(info.out_features, info.in_features, info.layout, has_bias, matrix.transposed, matrix.device)
         found = _usual_orders(probe, KeptOrders(matrix, has_bias, most), most) if is_new else {}
+        if is_new and all(found[tokens] == 1 for tokens in range(most // 2 + 1, most + 1)):
+            found[LARGER_COUNTS] = 1
         found |= probe.search(more)
     for tokens, parts in found.items():
         table.set(tokens, has_bias, parts)

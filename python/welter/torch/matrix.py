@@ -15,6 +15,7 @@ from welter import _core
 from welter.torch.native import cuda_index, queue_on, scheduler_on
 
 _PROBED_ALIGNMENT_BYTES = 256
+LARGER_COUNTS = -1  # In a table of exact schedules, this entry has the order of the largest counts that were checked.
 
 _exact_schedules: dict[object, _core.ExactSchedules] = collections.defaultdict(_core.ExactSchedules)
 
@@ -114,9 +115,7 @@ class Matrix:
         address, epilogue = rows.data_ptr(), rounding if swiglu else "none"
         linear = self._linear(self._first_mode, epilogue)
         if self.mode == "auto" and linear.workspace_bytes(address, tokens, stride, bias_address) is None:
-            if tokens:
-                note_fast_order(f"{tokens} tokens times a {self._rows}x{width} matrix on {self.device}")
-            linear = self._linear("fast", epilogue)
+            linear = self._linear(self._mode_for_unknown_order(tokens, bias is not None), epilogue)
         runner: _core.Linear | _core.LayerInPass = linear
         for hook in _thread.hooks:
             runner = hook(self, tokens, linear) or runner
@@ -132,6 +131,15 @@ class Matrix:
         stream, threads = (torch._C._cuda_getCurrentRawStream(index), 0) if index >= 0 else (0, torch.get_num_threads())
         runner.multiply(address, y.data_ptr(), tokens, stride, bias_address, room, needed, stream, threads)
         return y
+
+    def _mode_for_unknown_order(self, tokens: int, has_bias: bool) -> str:
+        """cuBLAS cuts sums only to fill the GPU. So once it has stopped, more tokens take plain order too."""
+        table = self.exact_schedules()
+        if table.find(tokens, has_bias) is None and table.find(LARGER_COUNTS, has_bias) == 1:
+            return "batch_invariant"
+        if tokens:
+            note_fast_order(f"{tokens} tokens times a {self._rows}x{self._width} matrix on {self.device}")
+        return "fast"
 
     def multiply_grouped(
         self,

@@ -26,7 +26,7 @@ std::vector<Schedule> schedules_to_test(const MatrixInfo& matrix, std::int64_t t
   std::vector schedules{default_schedule(matrix, tokens, device)};
   if (!device.is_cuda()) return schedules;
   const auto add = [&](const Schedule& schedule) {
-    if (pipeline_applies(matrix.layout, schedule.pipeline) && !objection_to(matrix, schedule, gpu_properties(device))) {
+    if (pipeline_applies(matrix.layout, schedule.pipeline) && !objection_to(matrix, schedule, scheduled_gpu(device))) {
       schedules.push_back(schedule);
     }
   };
@@ -47,6 +47,8 @@ std::vector<Schedule> schedules_to_test(const MatrixInfo& matrix, std::int64_t t
       add({Pipeline::direct, kernel, tile_tokens, 64, kStreamK, 3, 3, false, 500, true});
       add({Pipeline::direct, kernel, tile_tokens, 128, kStreamK, 2, 3, true, 6});
     }
+    add({Pipeline::direct, kernel, 8, 128, 11, 2, 4});
+    add({Pipeline::direct, kernel, 32, 64, 16, 2, 4});
     add({Pipeline::exponent_decode, kernel, 32, 128, 1, 2, 4});
     add({Pipeline::palette_transcode, kernel, 32, 128, 1, 2, 4});
   }

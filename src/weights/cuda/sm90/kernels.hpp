@@ -12,7 +12,7 @@ using WgmmaKernel = KernelPointer<TensorMaps, GemmArguments>;
 
 WgmmaKernel wgmma_kernel(Layout layout, int tile_tokens);
 WgmmaKernel experts_kernel(Layout layout, int tile_tokens);
-WgmmaKernel relay_kernel(Layout layout, int tile_tokens);  ///< Where there are `relay_offsets`.
+WgmmaKernel relay_kernel(Layout layout, int tile_tokens);  ///< Where a launch `takes_relay`.
 
 // These exist where `has_following_kernel`.
 WgmmaKernel following_wgmma_kernel(int tile_tokens);

@@ -118,11 +118,11 @@ void launch_gemm(GemmArguments arguments, const Schedule& schedule, const Queue&
       follows_engine(arguments.output.epilogue) || arguments.scales != nullptr
           ? (is_grouped ? following_experts_kernel : following_wgmma_kernel)(schedule.tile_tokens)
           : (is_grouped ? experts_kernel : wgmma_kernel)(arguments.matrix.layout, schedule.tile_tokens);
-  if (const auto shared = relay_offsets(arguments, schedule, gpu)) {
+  if (!is_grouped && takes_relay(arguments.matrix.layout, schedule, partition, gpu)) {
     kernel = relay_kernel(arguments.matrix.layout, schedule.tile_tokens);
-    arguments.shared = *shared;
-    shape.threads = block_threads(Relay::of(schedule.tile_tokens).warpgroups);
-    shape.shared_bytes = std::max(shared->total_bytes, gpu.shared_bytes_per_multiprocessor / 2);
+    arguments.shared = relay_offsets(arguments.shared, schedule.tile_tokens);
+    shape.threads = block_threads(kRelayWarpgroups);
+    shape.shared_bytes = std::max(arguments.shared.total_bytes, gpu.shared_bytes_per_multiprocessor / 2);
   }
   if (cluster > kMaxSplit) allow_largest_cluster(kernel, queue.device);
   launch(kernel, shape, queue, tensor_maps(arguments, schedule.tile_tokens, queue.device), arguments);

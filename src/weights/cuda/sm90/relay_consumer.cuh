@@ -1,19 +1,21 @@
-// Consumer warpgroups that take turns on the same 64 rows, so that they decode in parallel and still add in plain order.
+// Consumer warpgroups that take turns on the same 64 rows, so that they decode in parallel and still add in plain
+// order.
 #pragma once
 
 #include "base/cuda/ptx/wgmma.cuh"
+#include "weights/cuda/sm90/relay.hpp"
 #include "weights/cuda/sm90/wgmma_reduction.cuh"
 
 namespace welter::cuda {
 
-/// See `Relay`. A warpgroup decodes its turn into registers, takes
-/// the accumulator from the warpgroup before it, multiplies, and hands the accumulator on. The first warpgroup always
-/// has the last turn, and finishes the work as a block's only consumer would.
-template <class Block, int Warpgroups, int TurnTiles>
+/// The warpgroups take the column tiles in turn. Each decodes its tile into registers, takes the accumulator from the
+/// one before it, multiplies, and hands the accumulator on. The first warpgroup always has the last tile, and finishes
+/// the work as a block's only consumer would.
+template <class Block>
 class RelayConsumer {
   using Code = typename Block::Code;
   static constexpr int kTokens = Block::kTokens;
-  static constexpr int kTurnSteps = TurnTiles * layout::kTileSteps;
+  using Tile = layout::PerStep<WeightFragments>;
 
  public:
   __device__ RelayConsumer(const Block& block, const Work& work)
@@ -24,8 +26,8 @@ class RelayConsumer {
         palettes_(matrix().template thread_palettes<Code>(work.row_tile(0, matrix().geometry), thread())) {}
 
   __device__ __forceinline__ void run() {
-    const int turns = ceil_div<unsigned>(work_.end_column_tile() - work_.first_column_tile(), TurnTiles);
-    int turn = static_cast<unsigned>(turns - 1 - warpgroup() + Warpgroups) % Warpgroups;
+    const int turns = work_.end_column_tile() - work_.first_column_tile();
+    int turn = static_cast<unsigned>(turns - 1 - warpgroup() + kRelayWarpgroups) % kRelayWarpgroups;
 #pragma unroll 1
     for (int earlier = 0; earlier < turn; ++earlier) skip_turn();
     block_.wait_for_barriers();
@@ -33,15 +35,15 @@ class RelayConsumer {
 
     Accumulator<kTokens> accumulator;
 #pragma unroll 1
-    for (; turn < turns; turn += Warpgroups) {
-      const int step = work_.first_column_tile() * layout::kTileSteps + turn * kTurnSteps;
-      if (step >= work_.first_step && step + kTurnSteps <= work_.end_step) [[likely]] {
+    for (; turn < turns; turn += kRelayWarpgroups) {
+      const int step = (work_.first_column_tile() + turn) * layout::kTileSteps;
+      if (step >= work_.first_step && step + layout::kTileSteps <= work_.end_step) [[likely]] {
         take_turn(turn > 0, turn + 1 < turns, accumulator);
       } else {
         take_short_turn(step, turn > 0, turn + 1 < turns, accumulator);
       }
 #pragma unroll
-      for (int other = 1; other < Warpgroups; ++other) skip_turn();
+      for (int other = 1; other < kRelayWarpgroups; ++other) skip_turn();
     }
 
     if (warpgroup() > 0) {
@@ -65,57 +67,47 @@ class RelayConsumer {
   __device__ static int thread() { return threadIdx.x % layout::kTileThreads; }
 
   __device__ __forceinline__ void skip_turn() {
-#pragma unroll
-    for (int tile = 0; tile < TurnTiles; ++tile) weights_.advance();
-#pragma unroll
-    for (int step = 0; step < kTurnSteps; ++step) activations_.advance();
+    weights_.advance();
+    activations_.advance();
+    activations_.advance();
   }
 
   /// All that can be done without the accumulator is done before it is taken, or after it is handed on.
   __device__ __forceinline__ void take_turn(bool follows, bool is_followed, Accumulator<kTokens>& accumulator) {
-    WeightFragments fragments[kTurnSteps];
-#pragma unroll
-    for (int step = 0; step < kTurnSteps; step += layout::kTileSteps) decode_tile(fragments + step);
-    Ring used = activations_;
-    std::uint32_t descriptors[kTurnSteps];
-#pragma unroll
-    for (int step = 0; step < kTurnSteps; step += 2) {
-      const Ring first = activations_;
-      descriptors[step] = descriptor();
-      activations_.advance();
-      descriptors[step + 1] = descriptor();
-      activations_.wait_until_full_with(first);
-      activations_.advance();
-    }
+    Tile tile;
+    decode_tile(tile);
+    const Ring first = activations_;
+    activations_.advance();
+    const Ring second = activations_;
+    activations_.advance();
+    const std::uint32_t descriptors[] = {descriptor(first), descriptor(second)};
+    second.wait_until_full_with(first);
     if (follows) take_over(accumulator);
-    multiply<kTurnSteps>(fragments, descriptors, accumulator);
+    multiply<layout::kTileSteps>(tile.data(), descriptors, accumulator);
     if (is_followed) hand_over(accumulator);
-#pragma unroll
-    for (int step = 0; step < kTurnSteps; ++step, used.advance()) release(used);
+    release(first);
+    release(second);
   }
 
-  /// The work's first turn may start at a tile's second step, and its last turn may end at any step.
+  /// The work may start at a tile's second step, and may end with a tile's first.
   __device__ __forceinline__ void take_short_turn(int step, bool follows, bool is_followed,
                                                   Accumulator<kTokens>& accumulator) {
+    Tile tile;
+    decode_tile(tile);
     if (follows) take_over(accumulator);
-#pragma unroll 1
-    for (const int end = min(step + kTurnSteps, work_.end_step); step < end; step += layout::kTileSteps) {
-      WeightFragments fragments[layout::kTileSteps];
-      decode_tile(fragments);
 #pragma unroll
-      for (int index = 0; index < layout::kTileSteps; ++index) {
-        if (step + index >= end) break;
-        activations_.wait_until_full();
-        const std::uint32_t own = descriptor();
-        if (step + index >= work_.first_step) multiply<1>(fragments + index, &own, accumulator);
-        release(activations_);
-        activations_.advance();
-      }
+    for (int index = 0; index < layout::kTileSteps; ++index) {
+      if (step + index >= work_.end_step) break;
+      activations_.wait_until_full();
+      const std::uint32_t own = descriptor(activations_);
+      if (step + index >= work_.first_step) multiply<1>(&tile[index], &own, accumulator);
+      release(activations_);
+      activations_.advance();
     }
     if (is_followed) hand_over(accumulator);
   }
 
-  __device__ __forceinline__ void decode_tile(WeightFragments* fragments) {
+  __device__ __forceinline__ void decode_tile(Tile& fragments) {
     const WeightStage<Code> parts{1, block_.arguments.shared.consumer_bytes};
     const std::byte* stage = block_.memory + block_.weights_offset(weights_.stage());
     const layout::DecodeTable table{block_.memory + SharedOffsets::kTable, matrix().table.offset_mask};
@@ -132,9 +124,9 @@ class RelayConsumer {
     weights_.advance();
   }
 
-  __device__ __forceinline__ std::uint32_t descriptor() const {
+  __device__ __forceinline__ std::uint32_t descriptor(const Ring& activations) const {
     return ptx::activation_descriptor(block_.address(block_.activations_offset(0))) +
-           activations_.stage() * (Block::kActivationStageBytes / 16);
+           activations.stage() * (Block::kActivationStageBytes / 16);
   }
 
   __device__ __forceinline__ static void release(const Ring& activations) {
@@ -158,7 +150,8 @@ class RelayConsumer {
     for (float& value : accumulator.values) ptx::pin(value);
   }
 
-  /// The accumulator waits at the end of the block's shared memory. Each warpgroup waits for it at a barrier of its own.
+  /// The accumulator waits at the end of the block's shared memory. Each warpgroup waits for it at a barrier of its
+  /// own.
   __device__ __forceinline__ float4* waiting_place() const {
     constexpr int kWarpValues = Accumulator<kTokens>::kFragments * simt::kLanes;
     return reinterpret_cast<float4*>(block_.memory + block_.arguments.shared.total_bytes) -
@@ -172,7 +165,7 @@ class RelayConsumer {
 
   __device__ __forceinline__ void hand_over(const Accumulator<kTokens>& accumulator) const {
     accumulator.store(waiting_place());
-    const int barrier = warpgroup() == 0 ? Warpgroups : warpgroup();
+    const int barrier = warpgroup() == 0 ? kRelayWarpgroups : warpgroup();
     asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * layout::kTileThreads) : "memory");
   }
 

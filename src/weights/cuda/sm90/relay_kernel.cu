@@ -1,6 +1,5 @@
 // The Hopper kernel for a matrix of too few rows to fill the GPU. It has the plain kernel's loaders and its bits.
 #include "weights/cuda/sm90/kernels.hpp"
-#include "weights/cuda/sm90/relay.hpp"
 #include "weights/cuda/sm90/relay_consumer.cuh"
 #include "weights/cuda/sm90/wgmma_loaders.cuh"
 
@@ -9,11 +8,9 @@ namespace {
 
 /// The rings and their barriers are those of a block with one consumer, since each stage goes to one warpgroup.
 template <class Code, int Tokens>
-__global__ void __launch_bounds__((Relay::of(Tokens).warpgroups + 1) * layout::kTileThreads, 1)
+__global__ void __launch_bounds__((kRelayWarpgroups + 1) * layout::kTileThreads, 1)
     relay_wgmma(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmArguments arguments) {
-  constexpr Relay kRelay = Relay::of(Tokens);
-  static_assert(kRelay.stages >= kRelay.warpgroups * kRelay.turn_tiles);
-  constexpr int kConsumerWarps = kRelay.warpgroups * layout::kStrips;
+  constexpr int kConsumerWarps = kRelayWarpgroups * layout::kStrips;
   extern __shared__ __align__(1024) std::byte memory[];
   using Block = WgmmaBlock<Code, Tokens>;
   const Block block{{arguments}, memory};
@@ -27,12 +24,12 @@ __global__ void __launch_bounds__((Relay::of(Tokens).warpgroups + 1) * layout::k
 
   if (block.warp >= kConsumerWarps) return WgmmaLoader(block).run(block.warp - kConsumerWarps, maps);
   const Work work = find_work<Tokens, false>(arguments, block.cluster(), block.rank());
-  RelayConsumer<Block, kRelay.warpgroups, kRelay.turn_tiles>(block, work).run();
+  RelayConsumer<Block>(block, work).run();
 }
 
 template <class Code>
 constexpr bool has_width(int tokens) {
-  return !is_wide(tokens) && WgmmaWidths::of<Code>().has(tokens);
+  return tokens <= kMostRelayTokens && WgmmaWidths::of<Code>().has(tokens);
 }
 
 template <class Code>
