@@ -86,7 +86,7 @@ def test_a_row_out_of_range_is_an_error_on_the_cpu():
 @pytest.mark.parametrize("architecture", ["gemma", "gpt2", "t5", "qwen3_moe"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_step_decodes_no_matrix(device, architecture, mode, calls):
-    model = wt.compress(small_model(architecture).to(device))
+    model = wt.compress(small_model(architecture).to(device), exact=False)
     with mode():
         model.generate(random_tokens(device=device), max_new_tokens=2, pad_token_id=0)
     assert "multiply" in calls and "decode" not in calls
