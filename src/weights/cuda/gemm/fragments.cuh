@@ -60,16 +60,16 @@ struct Accumulator {
 
   /// Adds partial sums in order. Each batch of loads costs one wait for memory, so a batch is as large as the registers
   /// allow.
+  template <int BatchFragments = (kFragments <= 8 ? 8 : 12)>
   __device__ __forceinline__ void add(const float4* first, int parts, int part_stride) {
-    constexpr int kBatchFragments = kFragments <= 8 ? 8 : 12;
-    constexpr int kRun = kFragments < kBatchFragments ? kFragments : kBatchFragments;
-    constexpr int kBatchParts = kBatchFragments / kRun;
+    constexpr int kRun = kFragments < BatchFragments ? kFragments : BatchFragments;
+    constexpr int kBatchParts = BatchFragments / kRun;
 #pragma unroll 1
     for (int first_part = 0; first_part < parts; first_part += kBatchParts) {
 #pragma unroll
       for (int first_fragment = 0; first_fragment < kFragments; first_fragment += kRun) {
         const int count = kBatchParts * min(kRun, kFragments - first_fragment);
-        float4 addends[kBatchFragments];
+        float4 addends[BatchFragments];
 #pragma unroll
         for (int index = 0; index < count; ++index) {
           const int part = min(first_part + index / kRun, parts - 1);

@@ -28,21 +28,23 @@ class WorkspacePartials {
     accumulator.load(partial(1));
   }
 
-  /// Split-K adds from the first part to the last, as cuBLAS does, so this block's own part takes its turn from memory.
-  /// Stream-K adds the earlier parts to this block's own.
+  /// Split-K adds from the first part to the last, as cuBLAS does, so after two or more parts this block's own takes
+  /// its turn from memory. Otherwise the earlier parts are added to this block's own. `Batch` goes to `add`.
+  template <int... Batch>
   __device__ __forceinline__ void add_earlier_parts(const Work& work, Accumulator<Tokens>& accumulator) const {
     const Partition& partition = block_.arguments.partition;
+    const bool takes_turn = is_split() && block_.rank() > 1;
     int parts = 1;
-    if (is_split()) {
+    if (takes_turn) {
       parts = block_.rank();
       accumulator.store(partial(0));
       accumulator = {};
-    } else {
+    } else if (!is_split()) {
       const int unit_start = partition.range_start(block_.cohort()) - work.first_column_tile();
       while (partition.range_start(block_.cohort() - parts) > unit_start) ++parts;
     }
     wait_for(parts);
-    accumulator.add(partial(parts), parts + int{is_split()}, part_warps() * kWarpFragments);
+    accumulator.template add<Batch...>(partial(parts), parts + int{takes_turn}, part_warps() * kWarpFragments);
   }
 
  private:
