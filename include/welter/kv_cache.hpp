@@ -161,9 +161,9 @@ std::size_t kv_attention_workspace_bytes(const KvCache& cache, const KvAttention
 /// A sequence that is longer than the table, or names a page that does not exist, gives NaN.
 void kv_attend(const KvCache& cache, const KvAttention& attention, std::span<std::byte> workspace, const Queue& queue);
 
-/// `kv_append` and then `kv_attend`, with the same results, in one kernel where each sequence has one query token.
-/// Token i belongs to query token i: its slot is that query's place in its sequence, or negative. No sequence may read
-/// a page to which another one appends.
+/// `kv_append` and then `kv_attend`, with the same results, in one kernel where each sequence has one query token
+/// and the heads are not latent. Token i belongs to query token i: its slot is that query's place in its sequence, or
+/// negative. No sequence may read a page to which another one appends.
 void kv_append_and_attend(const KvCache& cache, const KvTokens& tokens, const KvAttention& attention,
                           std::span<std::byte> workspace, const Queue& queue);
 

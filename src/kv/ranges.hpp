@@ -54,6 +54,12 @@ struct Ranges {
     return {attention.splits > 0 ? attention.sequences * attention.splits : wanted_count};
   }
 
+  /// With fixed splits a range has one sequence, which may have too few queries for this row of a key-value head.
+  WELTER_HOST_DEVICE static bool lacks_row(const Attention& attention, int range, int row) {
+    return attention.splits > 0 &&
+           row >= attention.sequence(range / attention.splits).queries * std::int64_t{attention.group()};
+  }
+
   [[nodiscard]] WELTER_HOST_DEVICE RangeCursor cursor(const Attention& attention, int range) const {
     if (attention.splits > 0) {
       const int steps = steps_of(attention.sequence(range / attention.splits));

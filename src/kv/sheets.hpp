@@ -65,9 +65,13 @@ WELTER_HOST_DEVICE void copy_plane(const std::byte* from, std::byte* to, int byt
   fill_plane(to, bytes, [&](int piece) { return load<Words<4>>(from, piece); });
 }
 
+/// A patch's correction, at its place in its octet's word.
+WELTER_HOST_DEVICE Word patch_bits(Word patch) {
+  return rotate_right(patch & 15, 32 - kFirstCorrectionBit - 4 * (patch >> 4 & 7));
+}
+
 WELTER_HOST_DEVICE void apply_patch(Word patch, SheetShape shape, std::byte* plane) {
-  const Word bits = rotate_right(patch & 15, 32 - kFirstCorrectionBit - 4 * (patch >> 4 & 7));
-  merge_bits(plane, lesser(static_cast<int>(patch >> 7), shape.octets() - 1), bits);
+  merge_bits(plane, lesser(static_cast<int>(patch >> 7), shape.octets() - 1), patch_bits(patch));
 }
 
 WELTER_HOST_DEVICE void scatter_patches(const std::byte* patches, SheetShape shape, std::byte* plane) {

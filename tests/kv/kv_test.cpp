@@ -527,10 +527,13 @@ TEST_P(Cache, HiddenLossesAreFinite) {
 
 TEST_P(Cache, LatentAttentionIsRightWhenRingsGoRoundManyTimes) {
   for (const Kind kind : {Kind::patched, Kind::outliers}) {
-    const Batch batch({kKvLatentSize, 512}, {250, 7, 130}, kind, queue);
-    for (const int splits : {0, 1}) {
-      const KvAttention attention{
-          .query_heads = 16 * kHeads, .scale = kind == Kind::outliers ? 1e-7F : 0, .splits = splits};
+    const Batch batch({kKvLatentSize, 512}, {250, 7, 650}, kind, queue);
+    for (const int splits : {0, 1, 2}) {
+      // The window starts at an odd page. The large scale makes the peaks rise many times.
+      const KvAttention attention{.query_heads = 16 * kHeads,
+                                  .scale = kind == Kind::outliers ? 1e-7F : 0.25F * splits,
+                                  .window = splits == 1 ? 625 : 0,
+                                  .splits = splits};
       const Values queries = values_of(Kind::gaussian, 3 * attention.query_heads * kKvLatentSize, 1);
       const Values out = batch.attend(attention, queries, {0, 1, 2, 3});
       for (int row = 0; row < 3 * attention.query_heads; ++row) {
@@ -589,18 +592,25 @@ TEST_P(Cache, AppendingInsideAttentionGivesTheSameCacheAndOutputs) {
 }
 
 TEST_P(Cache, WithFixedSplitsASequenceGetsTheSameBitsInAnyBatch) {
-  Batch batch({128, 128}, {300, 500, 90}, Kind::gaussian, queue);
-  const KvAttention attention{.query_heads = 2 * kHeads, .splits = 5};
-  const Values queries = values_of(Kind::gaussian, 6 * batch.mirror.width, 1);
-  const Values among_others = batch.attend(attention, queries, {0, 1, 2, 3});
-  batch.lengths = {300};
-  const Values alone = batch.attend(attention, {queries.begin(), queries.begin() + 2 * batch.mirror.width}, {0, 1});
-  EXPECT_TRUE(std::equal(alone.begin(), alone.end(), among_others.begin()));
+  for (const KvHeadSize size : kOneOfEachDivision) {
+    std::vector<int> lengths{300, 500, 90};
+    lengths.resize(12, 1);  // Merging so many takes several waves of blocks.
+    std::vector<int> starts(lengths.size() + 1);
+    std::iota(starts.begin(), starts.end(), 0);
+    Batch batch(size, lengths, Kind::gaussian, queue);
+    const KvAttention attention{.query_heads = 8 * kHeads, .splits = 19};
+    const Values queries = values_of(Kind::gaussian, 8 * lengths.size() * batch.mirror.width, 1);
+    const Values among_others = batch.attend(attention, queries, starts);
+    batch.lengths = {300};
+    const Values alone = batch.attend(attention, {queries.begin(), queries.begin() + 8 * batch.mirror.width}, {0, 1});
+    EXPECT_TRUE(std::equal(alone.begin(), alone.end(), among_others.begin())) << "head size " << size.keys;
+  }
 }
 
 TEST_P(Cache, WithOneSplitAQueryGetsTheSameBitsInAPromptAndAlone) {
-  for (const int window : {0, 21}) {
-    Batch batch({128, 128}, {5, 90}, Kind::patched, queue);
+  for (int trial = 0; trial < 2 * std::ssize(kOneOfEachDivision); ++trial) {
+    Batch batch(kOneOfEachDivision[trial / 2], {5, 90}, Kind::patched, queue);
+    const int window = trial % 2 * 21;
     const int width = 3 * batch.mirror.width;
     const Values queries = values_of(Kind::gaussian, 41 * width, 1);
     KvAttention attention{.query_heads = 3 * kHeads, .query_tokens = 40, .window = window, .splits = 1};
@@ -610,7 +620,8 @@ TEST_P(Cache, WithOneSplitAQueryGetsTheSameBitsInAPromptAndAlone) {
       batch.lengths[1] = 50 + query;
       const Values alone =
           batch.attend(attention, {&queries[query * width], &queries[query * width] + width}, {0, 0, 1});
-      EXPECT_TRUE(std::equal(alone.begin(), alone.end(), &together[query * width])) << "query " << query;
+      EXPECT_TRUE(std::equal(alone.begin(), alone.end(), &together[query * alone.size()]))
+          << "trial " << trial << ", query " << query;
     }
   }
 }

@@ -4,8 +4,8 @@
 
 #include "base/cuda/launch.hpp"
 #include "kv/cuda/kernels.hpp"
+#include "kv/cuda/loader.cuh"
 #include "kv/cuda/merge.cuh"
-#include "kv/cuda/ring.cuh"
 #include "kv/cuda/warp.cuh"
 
 namespace welter::cuda {
@@ -20,79 +20,28 @@ using simt::kLanes;
 constexpr int kMostBlockWarps = 4;
 constexpr int kSmWarps = 8;
 
-/// A ring follows the planes of corrections of the warps that read it.
+/// A ring follows the planes of corrections of the warp that reads it.
 template <class Part>
 WELTER_HOST_DEVICE constexpr int ring_bytes(int stages) {
-  return round_up(Part::kRingWarps * Part::kPlaneBytes + stages * Part::head().slice_bytes() + kPageBarrierBytes, 128);
+  return round_up(Part::kPlaneBytes + stages * Part::head().slice_bytes() + kPageBarrierBytes, 128);
 }
 
-/// Copies one slice of each of a range's pages to shared memory, in order. It runs a ring's length ahead of the warp.
-template <int SliceBytes>
-class PageLoader {
- public:
-  __device__ PageLoader(const Attention& attention, kv::RangeCursor cursor, int page_slices, int slice)
-      : attention_(attention),
-        cursor_(cursor),
-        slices_(attention.cache.memory + std::int64_t{slice} * SliceBytes),
-        page_bytes_(page_slices * SliceBytes) {
-    look_up();
-  }
-
-  template <class Ring>
-  __device__ __forceinline__ void start_next(const Ring& ring, int stage, bool is_read_once) {
-    if (next_ >= end_) return ring.skip();
-    const int page = __shfl_sync(~0U, pages_, next_);
-    const bool exists = attention_.cache.has(page);
-    missing_stages_ = (missing_stages_ & ~(1 << stage)) | int{!exists} << stage;
-    ring.fill(stage, slices_ + std::int64_t{exists ? page : 0} * page_bytes_, is_read_once);
-    if (++next_ == end_ || next_ % kLanes == 0) look_up();
-  }
-
-  /// Whether the block table named a page that does not exist, for this stage.
-  [[nodiscard]] __device__ bool is_missing(int stage) const { return (missing_stages_ >> stage & 1) != 0; }
-
- private:
-  /// Each lane reads the number of one of the next pages. That is one turn early, so that no copy waits for it.
-  __device__ __forceinline__ void look_up() {
-    while (next_ >= end_) {
-      const kv::Segment segment = cursor_.next(attention_);
-      if (segment.sequence < 0) return;
-      next_ = segment.sequence * attention_.table_pages + segment.first_page;
-      end_ = next_ + segment.end_page - segment.first_page;
-    }
-    const int mine = next_ + (threadIdx.x - next_) % kLanes;
-    if (mine < end_) pages_ = attention_.block_table[mine];
-  }
-
-  const Attention& attention_;
-  kv::RangeCursor cursor_;
-  const std::byte* slices_;
-  int page_bytes_;
-  int next_ = 0;  ///< The entries of the block table that are left of the segment.
-  int end_ = 0;
-  int pages_ = 0;  ///< Entry n is in lane n % 32.
-  int missing_stages_ = 0;
-};
-
-/// Appends a token to the copy of its page in a ring's stage, and writes what changed through to the cache. The warp
-/// does so for `Sheets` of the slice's sheets, which are one or two, from `first_kind` on.
-template <int Sheets, class Ring>
+/// Appends a token to the copy of its page in a ring's stage, and writes what changed through to the cache.
+template <class Ring>
 __device__ __forceinline__ void append_token(kv::AppendOperation append, HeadShape shape, int item, int slice,
-                                             int first_kind, const Ring& ring, int stage, int lap) {
+                                             const Ring& ring, int stage, int lap) {
   append.cache.shape = shape;  // It is the same, but known to the compiler.
-  const bool has_sheets = first_kind < shape.slice_sheets();
-  if (!has_sheets) first_kind = 0;
   const kv::PagedCache& cache = append.cache;
   const std::int64_t slot = append.slots[item];
-  simt::PerLane<kv::Octet> octets = append.vector(item, cache.sheet_index(slice, first_kind));
-  const simt::PerLane<kv::Octet> second = append.vector(item, cache.sheet_index(slice, first_kind + Sheets - 1));
+  simt::PerLane<kv::Octet> octets = append.vector(item, cache.sheet_index(slice, 0));
+  const simt::PerLane<kv::Octet> second = append.vector(item, cache.sheet_index(slice, 1));
   ring.wait(stage, lap);
-  if (slot < 0 || !has_sheets) return;
+  if (slot < 0) return;
   const std::int64_t page = slot / kPageTokens;
   const int token = static_cast<int>(slot % kPageTokens);
   if (!cache.has(page)) return append.report(item);
   WELTER_KEEP_LOOP
-  for (int kind = first_kind; kind < first_kind + Sheets; ++kind, octets = second) {
+  for (int kind = 0; kind < 2; ++kind, octets = second) {
     kv::SheetWriter writer(shape.sheet(ring.at(stage), kind), cache.pool,
                            cache.owner(page, cache.sheet_index(slice, kind)), token);
     if (!writer.write(token, octets)) append.report(item);
@@ -102,7 +51,7 @@ __device__ __forceinline__ void append_token(kv::AppendOperation append, HeadSha
   __syncwarp();
   const int lane = threadIdx.x % kLanes;
 #pragma unroll
-  for (int kind = first_kind; kind < first_kind + Sheets; ++kind) {
+  for (int kind = 0; kind < 2; ++kind) {
     const kv::Sheet from = shape.sheet(ring.at(stage), kind);
     const kv::Sheet to = cache.sheet(page, cache.sheet_index(slice, kind));
     if (lane < from.shape.token_octets()) {
@@ -125,13 +74,11 @@ __global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlock
   using Warp = WarpAttention<Part, Tiles>;
   constexpr HeadShape kShape = Part::head();
   constexpr int kSlices = kShape.slices();
-  constexpr int kRingWarps = Part::kRingWarps;
   extern __shared__ __align__(128) std::byte attention_memory[];
 
   // The shuffle tells the compiler that all lanes agree, so what follows from it can stay in uniform registers.
   const int warp = __shfl_sync(~0U, threadIdx.x / kLanes, 0);
   const int head_warp = warp % Part::kHeadWarps;
-  const int ring_warp = warp % kRingWarps;
   const int range = Part::kHeadWarps > 1 ? blockIdx.x : blockIdx.x * schedule.block_warps + warp;
   const int head = blockIdx.y;
   const int slice = head * kSlices + warp % kSlices;
@@ -139,24 +86,18 @@ __global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlock
   const WarpRows<Tiles> rows(first_row, head, attention.group());
 
   typename Warp::Exchange exchange(attention_memory);
-  std::byte* ring_memory =
-      attention_memory + Warp::Exchange::kBytes + (kRingWarps > 1 ? 0 : warp * ring_bytes<Part>(schedule.stages));
-  std::byte* planes = ring_memory + ring_warp * Part::kPlaneBytes;
-  const PageRing<kShape.slice_bytes(), kRingWarps, HasTma> ring(ring_memory + kRingWarps * Part::kPlaneBytes,
-                                                                schedule.stages);
+  std::byte* planes = attention_memory + Warp::Exchange::kBytes + warp * ring_bytes<Part>(schedule.stages);
+  const PageRing<kShape.slice_bytes(), 1, 1, HasTma> ring(planes + Part::kPlaneBytes, schedule.stages);
   kv::clear_plane(planes, Part::kPlaneBytes);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if (range >= schedule.ranges.count) return;
-  // With fixed splits a range has one sequence, which may have too few queries for this warp.
-  if (attention.splits > 0 &&
-      first_row >= attention.sequence(range / attention.splits).queries * std::int64_t{attention.group()})
-    return;
+  if (kv::Ranges::lacks_row(attention, range, first_row)) return;
 
   // Pages that are marked as the first to leave L2 stream a sixth faster.
   const bool is_read_once = schedule.row_groups == 1;
   kv::RangeCursor cursor = schedule.ranges.cursor(attention, range);
-  PageLoader<kShape.slice_bytes()> loader(attention, cursor, attention.cache.heads * kSlices, slice);
+  PageLoader<kShape.slice_bytes(), 1> loader(attention, cursor, attention.cache.heads * kSlices, slice);
   WELTER_KEEP_LOOP
   for (int stage = 0; stage < schedule.stages; ++stage) loader.start_next(ring, stage, is_read_once);
 
@@ -168,11 +109,7 @@ __global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlock
     bool is_valid = sequence.is_valid;
     const int appended_page = sequence.first_query < append.items ? sequence.end_page - 1 : -1;
     for (int page = segment.first_page; page < segment.end_page; ++page) {
-      if (page == appended_page) {
-        constexpr int kWarpSheets = ceil_div(kShape.slice_sheets(), kRingWarps);
-        append_token<kWarpSheets>(append, kShape, sequence.first_query, slice, ring_warp, ring, stage, lap);
-        if (kRingWarps > 1) __syncthreads();
-      }
+      if (page == appended_page) append_token(append, kShape, sequence.first_query, slice, ring, stage, lap);
       ring.wait(stage, lap);
       state.add_page(ring.at(stage), planes, page * kPageTokens, exchange);
       is_valid &= !loader.is_missing(stage);
@@ -181,18 +118,13 @@ __global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlock
       lap += stage == 0;
     }
 
-    state.finish();
     const int first_channel = head_warp * Part::kValueChannels;
     state.for_each_result([&](QueryRow row, kv::Softmax softmax, const auto& sums) {
       if (!is_valid) softmax.weight = NAN;
       if (segment.is_whole) {
         Bf16* out = attention.output(sequence.first_query + row.query, row.head) + first_channel;
         const float scale = attention.output_scale(softmax.peak, softmax.weight, row.head);
-        sums(scale, [&](int channel, const float(&values)[8]) {
-          *reinterpret_cast<uint4*>(out + channel) = {
-              ptx::round_pair(values[0], values[1]), ptx::round_pair(values[2], values[3]),
-              ptx::round_pair(values[4], values[5]), ptx::round_pair(values[6], values[7])};
-        });
+        sums(scale, [&](int channel, const float(&values)[8]) { store_octet(out + channel, values); });
         return;
       }
       float* out = results.row(range, segment.sequence, row.query * attention.query_heads + row.head);
@@ -207,11 +139,13 @@ __global__ void __launch_bounds__(kMostBlockWarps* kLanes, kSmWarps / kMostBlock
   }
 }
 
-/// Calls `action` with the type of this shape's `PagePart`. It looks through `kKvHeadSizes` from `Index` on.
+/// Calls `action` with the type of this shape's `PagePart`. It looks through `kKvHeadSizes` from `Index` on, up
+/// to the latent head, which is the last.
 template <std::size_t Index = 0, class Action>
 auto with_part(HeadShape shape, const Action& action) {
   constexpr KvHeadSize kSize = kKvHeadSizes[Index];
-  if constexpr (Index + 1 < kKvHeadSizes.size()) {
+  static_assert(kKvHeadSizes.back().keys == kKvLatentSize);
+  if constexpr (Index + 2 < kKvHeadSizes.size()) {
     if (shape.key_channels != kSize.keys || shape.value_channels != kSize.values) {
       return with_part<Index + 1>(shape, action);
     }
@@ -231,25 +165,13 @@ AttentionSchedule schedule_for(std::type_identity<Part>, const Attention& attent
   schedule.row_groups = ceil_div(rows, schedule.tiles * kTileQueries);
   schedule.block_warps = Part::kHeadWarps > 1 ? Part::kHeadWarps : kMostBlockWarps;
   schedule.stages = schedule.tiles == 1 ? 3 : 2;
-  if (Part::kRingWarps > 1) schedule.stages = kMostPageStages;
 
   const int exchange_bytes = schedule.tiles * ScoreExchange<Part::kHeadWarps, 1>::kBytes;
-  const int reserved_bytes = gpu.shared_bytes_per_multiprocessor - gpu.shared_bytes_per_block;
-  const auto block_bytes = [&] {
-    return exchange_bytes + schedule.block_warps / Part::kRingWarps * ring_bytes<Part>(schedule.stages);
-  };
-  const auto sm_blocks = [&] {
-    return std::min(gpu.shared_bytes_per_multiprocessor / (block_bytes() + reserved_bytes),
-                    kSmWarps / schedule.block_warps);
-  };
+  const auto block_bytes = [&] { return exchange_bytes + schedule.block_warps * ring_bytes<Part>(schedule.stages); };
+  const auto sm_blocks = [&] { return std::min(blocks_that_fit(gpu, block_bytes()), kSmWarps / schedule.block_warps); };
   if (sm_blocks() * schedule.block_warps < kSmWarps) schedule.stages = 2;
   while (sm_blocks() < 2 && Part::kHeadWarps == 1 && schedule.block_warps > 1) --schedule.block_warps;
-  // Under PDL, blocks crowd the SMs that are free first. So each asks for enough memory that no further one fits.
-  schedule.shared_bytes = std::max(block_bytes(), gpu.shared_bytes_per_multiprocessor / (sm_blocks() + 1));
-
-  const int range_blocks = gpu.multiprocessors * sm_blocks() / (attention.cache.heads * schedule.row_groups);
-  schedule.ranges = kv::Ranges::of(attention, std::max(range_blocks, 1) * schedule.block_warps / Part::kHeadWarps);
-  schedule.may_cut = attention.table_pages > 1 && attention.splits != 1 && schedule.ranges.count > 1;
+  schedule.spread(attention, gpu, sm_blocks(), block_bytes(), schedule.block_warps / Part::kHeadWarps);
   schedule.can_append = attention.query_tokens == 1 && schedule.row_groups == 1;
   return schedule;
 }
@@ -272,7 +194,17 @@ void launch_ranges(std::type_identity<Part>, const Attention& attention, const k
 
 }  // namespace
 
+void AttentionSchedule::spread(const Attention& attention, const GpuProperties& gpu, int sm_blocks, int block_bytes,
+                               int block_ranges) {
+  // Under PDL, blocks crowd the SMs that are free first. So each asks for enough memory that no further one fits.
+  shared_bytes = std::max(block_bytes, gpu.shared_bytes_per_multiprocessor / (sm_blocks + 1));
+  const int range_blocks = gpu.multiprocessors * sm_blocks / (attention.cache.heads * row_groups);
+  ranges = kv::Ranges::of(attention, std::max(range_blocks, 1) * block_ranges);
+  may_cut = attention.table_pages > 1 && attention.splits != 1 && ranges.count > 1;
+}
+
 AttentionSchedule attention_schedule(const Attention& attention, const GpuProperties& gpu) {
+  if (attention.cache.shape.is_latent()) return latent_schedule(attention, gpu);
   return with_part(attention.cache.shape, [&](auto part) { return schedule_for(part, attention, gpu); });
 }
 
@@ -285,12 +217,19 @@ void attend(const Attention& attention, const kv::AppendOperation& append, const
             float* workspace, const Queue& queue) {
   const bool pdl = takes_pdl(&merge_segments, queue.device);
   const PartialResults results(attention, workspace);
-  with_part(attention.cache.shape,
-            [&](auto part) { launch_ranges(part, attention, append, schedule, results, pdl, queue); });
+  if (attention.cache.shape.is_latent()) {
+    launch_latent(attention, schedule, workspace, pdl, queue);
+  } else {
+    with_part(attention.cache.shape,
+              [&](auto part) { launch_ranges(part, attention, append, schedule, results, pdl, queue); });
+  }
   if (!schedule.may_cut) return;
   // This counts on sequences of about one length, and gives each thread about four parts.
-  const int ways =
-      std::min<int>(kLanes, std::bit_ceil<unsigned>(ceil_div(schedule.ranges.count, 4 * attention.sequences)));
+  int ways = std::min<int>(kLanes, std::bit_ceil<unsigned>(ceil_div(schedule.ranges.count, 4 * attention.sequences)));
+  const int resident_blocks = kMergeSmBlocks * gpu_properties(queue.device).multiprocessors;
+  // Fewer ways may save a wave of blocks. But they change the order of sums, which fixed splits keep in every batch.
+  while (attention.splits == 0 && ways > 1 && merge_blocks(results, ways) * attention.sequences > resident_blocks)
+    ways /= 2;
   const int blocks = merge_blocks(results, ways);
   launch(&merge_segments, {.grid = dim3(blocks * attention.sequences), .threads = kMergeThreads, .pdl = pdl}, queue,
          attention, schedule.ranges, results, ways, blocks);

@@ -1,31 +1,11 @@
-// The results over parts of a sequence, as they lie in the workspace, and the kernel that merges them.
+// The kernel that merges the results over parts of a sequence.
 #pragma once
 
 #include "base/cuda/ptx/barrier.cuh"
-#include "base/cuda/ptx/pairs.cuh"
+#include "kv/cuda/rows.cuh"
 #include "kv/ranges.hpp"
 
 namespace welter::cuda {
-
-/// Each segment that is not a whole sequence has one *slot*, numbered by its range plus its sequence. No two segments
-/// get the same number, and those of a sequence are consecutive. A slot has a row for each head of each query token.
-/// A row holds the weighted sums of the values, and then the `Softmax`.
-struct PartialResults {
-  float* memory;
-  int slot_rows;
-  int row_floats;
-
-  PartialResults(const kv::Attention& attention, float* workspace)
-      : memory(workspace),
-        slot_rows(attention.query_tokens * attention.query_heads),
-        row_floats(attention.cache.shape.value_channels + 4) {}
-
-  [[nodiscard]] WELTER_HOST_DEVICE std::int64_t slot_floats() const { return std::int64_t{slot_rows} * row_floats; }
-
-  [[nodiscard]] __device__ float* row(int range, int sequence, int index) const {
-    return memory + (range + sequence) * slot_floats() + std::int64_t{index} * row_floats;
-  }
-};
 
 /// Four channels of one query over some of its tokens.
 struct PartialQuad {
@@ -40,15 +20,17 @@ struct PartialQuad {
 };
 
 inline constexpr int kMergeThreads = 256;
+inline constexpr int kMergeSmBlocks = 4;
 
 /// The blocks of one sequence: each thread has four channels of one row.
 WELTER_HOST_DEVICE int merge_blocks(const PartialResults& results, int ways) {
-  return static_cast<int>(
-      ceil_div<std::int64_t>(std::int64_t{results.slot_rows} * (results.row_floats / 4 - 1), kMergeThreads / ways));
+  return static_cast<int>(ceil_div<std::int64_t>(
+      std::int64_t{results.slot_rows} * ((results.row_floats - PartialResults::kSoftmaxFloats) / 4),
+      kMergeThreads / ways));
 }
 
 /// `ways` threads divide the parts among them, so that few loads wait for one another. It is a power of two.
-static __global__ void __launch_bounds__(kMergeThreads, 4)
+static __global__ void __launch_bounds__(kMergeThreads, kMergeSmBlocks)
     merge_segments(const __grid_constant__ kv::Attention attention, const kv::Ranges ranges,
                    const PartialResults results, int ways, int sequence_blocks) {
   __shared__ float4 sums[kMergeThreads];
@@ -67,7 +49,7 @@ static __global__ void __launch_bounds__(kMergeThreads, 4)
   const int way = threadIdx.x / way_threads;
   const int quad = blockIdx.x % sequence_blocks * way_threads + threadIdx.x % way_threads;
   const int row = quad / (channels / 4);
-  const int channel = quad % (channels / 4) * 4;
+  const int place = quad % (channels / 4) * 4;
   const int query = row / attention.query_heads;
   const bool has_row = query < kv::lesser(sequence.queries, attention.query_tokens);
   PartialQuad whole;
@@ -75,7 +57,7 @@ static __global__ void __launch_bounds__(kMergeThreads, 4)
 #pragma unroll 4
   for (int done = way; has_row && done < span.count; done += ways, part += ways * results.slot_floats()) {
     const float2 softmax = *reinterpret_cast<const float2*>(part + channels);
-    whole.merge({softmax.x, softmax.y}, *reinterpret_cast<const float4*>(part + channel));
+    whole.merge({softmax.x, softmax.y}, *reinterpret_cast<const float4*>(part + place));
   }
   for (int half = ways / 2; half > 0; half /= 2) {
     if (half >= span.count) continue;  // Those ways have no part.
@@ -89,6 +71,7 @@ static __global__ void __launch_bounds__(kMergeThreads, 4)
   }
   if (way > 0 || !has_row) return;
   const int head = row % attention.query_heads;
+  const int channel = PartialResults::channel_at(place, attention.cache.shape);
   const float scale = attention.output_scale(whole.softmax.peak, whole.softmax.weight, head);
   *reinterpret_cast<uint2*>(attention.output(sequence.first_query + query, head) + channel) = {
       ptx::round_pair(whole.sums.x * scale, whole.sums.y * scale),

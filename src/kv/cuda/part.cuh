@@ -36,17 +36,15 @@ struct PagePart {
   WELTER_HOST_DEVICE static constexpr kv::HeadShape head() { return {KeyChannels, ValueChannels}; }
 
   static constexpr int kHeadWarps = head().slices();  ///< The warps among which a head's channels are divided.
-  static constexpr int kRingWarps = 1;                ///< The warps that read one ring.
   static constexpr int kKeyChannels = head().sheet_shape(0).channels;
   static constexpr int kValueChannels = head().sheet_shape(1).channels;
-  static constexpr int kRotaryChannels = 0;
   static constexpr int kPlaneBytes =
       head().sheet_shape(0).correction_bytes() + head().sheet_shape(1).correction_bytes();
 
   ExpandedSheet keys;
   ExpandedSheet values;
 
-  __device__ __forceinline__ PagePart(const std::byte* stage, std::byte* planes, int /*head_warp*/)
+  __device__ __forceinline__ PagePart(const std::byte* stage, std::byte* planes)
       : keys{head().sheet(stage, 0), planes}, values{head().sheet(stage, 1), planes + keys.shape.correction_bytes()} {}
 
   /// Returns the first token that is lost.
@@ -56,50 +54,6 @@ struct PagePart {
 
   /// Makes the planes ready for the next page.
   __device__ __forceinline__ void clear() const { kv::clear_plane(keys.plane, kPlaneBytes); }
-};
-
-/// The four warps of a block share a latent head's page. Each has half of a wide sheet, which is laid out as a sheet of
-/// 128 channels is, and a quarter of the rotary sheet.
-template <int ValueChannels>
-struct PagePart<kKvLatentSize, ValueChannels> {
-  WELTER_HOST_DEVICE static constexpr kv::HeadShape head() { return {kKvLatentSize, ValueChannels}; }
-
-  static constexpr int kHeadWarps = 4;
-  static constexpr int kRingWarps = kHeadWarps;
-  static constexpr int kKeyChannels = ValueChannels / kHeadWarps;
-  static constexpr int kValueChannels = kKeyChannels;
-  static constexpr int kRotaryChannels = (kKvLatentSize - ValueChannels) / kHeadWarps;
-  static constexpr int kPlaneBytes =
-      head().sheet_shape(0).correction_bytes() + head().sheet_shape(kv::HeadShape::kRotarySheet).correction_bytes();
-
-  ExpandedSheet whole;
-  ExpandedSheet rotary;
-  ExpandedSheet keys;  ///< They are the values too.
-
-  __device__ __forceinline__ PagePart(const std::byte* stage, std::byte* planes, int head_warp)
-      : whole{head().sheet(stage, head_warp >= 2 ? 1 : 0), planes},
-        rotary{head().sheet(stage, kv::HeadShape::kRotarySheet), planes + whole.shape.correction_bytes()},
-        keys(half_of(whole, head_warp % 2)) {}
-
-  __device__ __forceinline__ int expand(const kv::OverflowPool& pool) const {
-    return expand_corrections(whole, rotary, pool);
-  }
-
-  /// The other half of the wide plane is never read, so it may keep what it holds.
-  __device__ __forceinline__ void clear() const {
-    kv::clear_plane(keys.plane, keys.shape.correction_bytes());
-    kv::clear_plane(rotary.plane, rotary.shape.correction_bytes());
-  }
-
- private:
-  __device__ __forceinline__ static ExpandedSheet half_of(ExpandedSheet sheet, int half) {
-    sheet.shape.channels = kKeyChannels;
-    const int skipped_octets = half * sheet.shape.octets();
-    sheet.low += 8 * skipped_octets;
-    sheet.codes += 4 * skipped_octets;
-    sheet.plane += 4 * skipped_octets;
-    return sheet;
-  }
 };
 
 }  // namespace welter::cuda

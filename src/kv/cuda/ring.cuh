@@ -7,7 +7,7 @@
 
 namespace welter::cuda {
 
-inline constexpr int kMostPageStages = 4;
+inline constexpr int kMostPageStages = 3;
 
 /// The ring's barriers, which follow its stages.
 inline constexpr int kPageBarrierBytes = kMostPageStages * ptx::Barrier::kBytes;
@@ -24,10 +24,13 @@ __device__ __forceinline__ void sync_ring_warps() {
 
 /// Each stage is filled, or skipped, before it is waited for. All lanes have left a stage before it is filled again.
 /// Every warp of the ring makes every call.
-template <int StageBytes, int Warps, bool HasTma>
+/// A stage holds one slice of each of `StagePages` pages.
+template <int SliceBytes, int StagePages, int Warps, bool HasTma>
 class PageRing {
  public:
-  [[nodiscard]] __device__ std::byte* at(int stage) const { return memory_ + stage * StageBytes; }
+  static constexpr int kStageBytes = StagePages * SliceBytes;
+
+  [[nodiscard]] __device__ std::byte* at(int stage) const { return memory_ + stage * kStageBytes; }
 
   __device__ PageRing(std::byte* memory, int stages) : memory_(memory), stages_(stages) {
     if (const int lane = threadIdx.x % (Warps * simt::kLanes); lane < stages) barrier(lane).init(1);
@@ -35,11 +38,15 @@ class PageRing {
     sync_ring_warps<Warps>();
   }
 
-  __device__ __forceinline__ void fill(int stage, const std::byte* from, bool is_read_once) const {
+  __device__ __forceinline__ void fill(int stage, const std::byte* const (&from)[StagePages], bool is_read_once) const {
     __syncwarp();
     if (ptx::elect() && (Warps == 1 || threadIdx.x < simt::kLanes)) {
-      barrier(stage).arrive_expecting(StageBytes);
-      ptx::bulk_copy(ptx::shared_address(at(stage)), from, StageBytes, barrier(stage), ptx::cache_policy(is_read_once));
+      barrier(stage).arrive_expecting(kStageBytes);
+#pragma unroll
+      for (int page = 0; page < StagePages; ++page) {
+        ptx::bulk_copy(ptx::shared_address(at(stage)) + page * SliceBytes, from[page], SliceBytes, barrier(stage),
+                       ptx::cache_policy(is_read_once));
+      }
     }
   }
 
@@ -49,7 +56,7 @@ class PageRing {
   __device__ void finish_writes() const { ptx::publish_to_copies(); }
 
   __device__ __forceinline__ void wait(int stage, int lap) const {
-    barrier(stage).wait(lap % 2);
+    barrier(stage).wait(lap & 1);
     __syncwarp();
   }
 
@@ -62,20 +69,25 @@ class PageRing {
   int stages_;
 };
 
-template <int StageBytes, int Warps>
-class PageRing<StageBytes, Warps, false> {
+template <int SliceBytes, int StagePages, int Warps>
+class PageRing<SliceBytes, StagePages, Warps, false> {
  public:
-  [[nodiscard]] __device__ std::byte* at(int stage) const { return memory_ + stage * StageBytes; }
+  static constexpr int kStageBytes = StagePages * SliceBytes;
+
+  [[nodiscard]] __device__ std::byte* at(int stage) const { return memory_ + stage * kStageBytes; }
 
   __device__ PageRing(std::byte* memory, int stages) : memory_(memory), stages_(stages) {}
 
-  __device__ __forceinline__ void fill(int stage, const std::byte* from, bool /*is_read_once*/) const {
+  __device__ __forceinline__ void fill(int stage, const std::byte* const (&from)[StagePages],
+                                       bool /*is_read_once*/) const {
     const int lane_offset = threadIdx.x % (Warps * simt::kLanes) * 16;
-    std::byte* to = at(stage) + lane_offset;
-    from += lane_offset;
 #pragma unroll
-    for (int offset = 0; offset < StageBytes; offset += Warps * simt::kLanes * 16) {
-      if (offset + lane_offset < StageBytes) ptx::copy_async(to + offset, from + offset);
+    for (int page = 0; page < StagePages; ++page) {
+      std::byte* to = at(stage) + page * SliceBytes + lane_offset;
+#pragma unroll
+      for (int offset = 0; offset < SliceBytes; offset += Warps * simt::kLanes * 16) {
+        if (offset + lane_offset < SliceBytes) ptx::copy_async(to + offset, from[page] + lane_offset + offset);
+      }
     }
     ptx::commit_copies();
   }

@@ -2,30 +2,19 @@
 #pragma once
 
 #include "base/cuda/ptx/ampere.cuh"
-#include "base/cuda/ptx/pairs.cuh"
-#include "kv/attention.hpp"
 #include "kv/cuda/part.cuh"
+#include "kv/cuda/rows.cuh"
 
 namespace welter::cuda {
 
-inline constexpr int kTileQueries = 8;
-
-/// One head of one of a sequence's query tokens.
-struct QueryRow {
-  int query;
-  int head;
-};
-
 /// The rows that a warp has to do with. They are the same for every sequence, so their divisions are done once, and
-/// each lane keeps one of them. Row r of a key-value head is head r % group of query r / group. All lanes call it
+/// each lane keeps one of them. All lanes call it
 /// together.
 template <int Tiles>
 class WarpRows {
  public:
-  __device__ __forceinline__ WarpRows(int first_row, int head, int group) {
-    const int mine = first_row + threadIdx.x % (Tiles * kTileQueries);
-    own_ = {mine / group, head * group + mine % group};
-  }
+  __device__ __forceinline__ WarpRows(int first_row, int head, int group)
+      : own_(QueryRow::of(first_row + threadIdx.x % (Tiles * kTileQueries), head, group)) {}
 
   /// The lane holds some channels of this row's query.
   [[nodiscard]] __device__ __forceinline__ QueryRow loaded(int tile) const {
@@ -45,17 +34,10 @@ class WarpRows {
   QueryRow own_;
 };
 
-/// 2 to the power of `exponent`. Unlike `exp2f`, it spends no instructions on subnormal results, which it makes zero.
-__device__ __forceinline__ float power_of_two(float exponent) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-  return power;
-}
-
 /// The warps of one head are one block. Each has only its own channels' part of a score, so they add them up.
 template <int Warps, int Tiles>
 class ScoreExchange {
-  static_assert(Warps == 1 || Warps == 2 || Warps == 4);
+  static_assert(Warps == 1 || Warps == 2);
 
  public:
   /// Two buffers take turns, so that one barrier for each page is enough.
@@ -63,37 +45,29 @@ class ScoreExchange {
 
   __device__ explicit ScoreExchange(std::byte* memory) : parts_(reinterpret_cast<float4*>(memory)) {}
 
-  /// Parts are added in pairs, and a sum of two does not depend on their order. So every warp gets the same bits.
+  /// A sum of two does not depend on their order, so both warps get the same bits.
   __device__ __forceinline__ void add_up(float (&products)[Tiles][4]) {
     if constexpr (Warps > 1) {
       float4* parts = parts_ + turn_ * Tiles * Warps * simt::kLanes;
       turn_ ^= 1;
-      const auto part = [&](int tile, int flipped_warp_bits) -> float4& {
-        return parts[tile * Warps * simt::kLanes + (threadIdx.x ^ flipped_warp_bits * simt::kLanes)];
-      };
-      const auto own = [&](int tile) {
-        return float4{products[tile][0], products[tile][1], products[tile][2], products[tile][3]};
-      };
 #pragma unroll
-      for (int tile = 0; tile < Tiles; ++tile) part(tile, 0) = own(tile);
+      for (int tile = 0; tile < Tiles; ++tile) {
+        const auto& own = products[tile];
+        parts[tile * Warps * simt::kLanes + threadIdx.x] = {own[0], own[1], own[2], own[3]};
+      }
       __syncthreads();
 #pragma unroll
       for (int tile = 0; tile < Tiles; ++tile) {
-        float4 sum = add(own(tile), part(tile, 1));
-        if constexpr (Warps == 4) sum = add(sum, add(part(tile, 2), part(tile, 3)));
-        products[tile][0] = sum.x;
-        products[tile][1] = sum.y;
-        products[tile][2] = sum.z;
-        products[tile][3] = sum.w;
+        const float4 other = parts[tile * Warps * simt::kLanes + (threadIdx.x ^ simt::kLanes)];
+        products[tile][0] += other.x;
+        products[tile][1] += other.y;
+        products[tile][2] += other.z;
+        products[tile][3] += other.w;
       }
     }
   }
 
  private:
-  __device__ __forceinline__ static float4 add(float4 first, float4 second) {
-    return {first.x + second.x, first.y + second.y, first.z + second.z, first.w + second.w};
-  }
-
   float4* parts_;
   int turn_ = 0;
 };
@@ -108,29 +82,18 @@ class WarpAttention {
   WELTER_HOST_DEVICE static constexpr kv::SheetShape value_shape() { return kv::SheetShape::of(Part::kValueChannels); }
   static constexpr int kKeySlabs = key_shape().slabs();
   static constexpr int kValueSlabs = value_shape().slabs();
-  static constexpr bool kIsLatent = Part::kRotaryChannels > 0;
-  /// For each slab, the two octets that a lane has of the tokens `row` and `row` + 8.
-  using DecodedKeys = kv::Octet[kKeySlabs][2][2];
 
  public:
   using Exchange = ScoreExchange<Part::kHeadWarps, Tiles>;
 
   __device__ __forceinline__ WarpAttention(const kv::Attention& attention, const kv::SequenceView& sequence,
                                            const WarpRows<Tiles>& rows, int head_warp)
-      : attention_(attention),
-        rows_(rows),
-        head_warp_(head_warp),
-        length_(sequence.length),
-        first_position_(sequence.position(0)) {
+      : attention_(attention), rows_(rows), length_(sequence.length), first_position_(sequence.position(0)) {
     constexpr kv::SheetShape kKeys = key_shape();
 #pragma unroll
     for (int tile = 0; tile < Tiles; ++tile) {
       const QueryRow mine = rows.loaded(tile);
       const Bf16* channels = attention.query(sequence.first_query + mine.query, mine.head);
-      if constexpr (kIsLatent) {
-        const auto* rotary = reinterpret_cast<const std::byte*>(channels + Part::kHeadWarps * kKeys.channels);
-        rotary_queries_[tile] = has(mine) ? simt::load<simt::Words<2>>(rotary, rotary_quad()) : simt::Words<2>{};
-      }
       const auto* query = reinterpret_cast<const std::byte*>(channels + head_warp * kKeys.channels);
       // A lane has two neighbouring octets of each slab. Any order of channels will do, if keys and queries agree.
 #pragma unroll
@@ -143,10 +106,10 @@ class WarpAttention {
   }
 
   /// `stage` holds the page that starts at `position`. `planes` has room for the corrections of the warp's part of it,
-  /// and holds zeros before and after. No warp of a latent head returns before all of them have read the stage.
+  /// and holds zeros before and after.
   __device__ __forceinline__ void add_page(const std::byte* stage, std::byte* planes, int position,
                                            Exchange& exchange) {
-    const Part part(stage, planes, head_warp_);
+    const Part part(stage, planes);
     const int first_lost = part.expand(attention_.cache.pool);
     // On most pages every query sees every token, and nothing is lost.
     const bool is_masked = first_lost < kv::kPageTokens || position + kv::kPageTokens > first_position_ + 1 ||
@@ -154,37 +117,16 @@ class WarpAttention {
     const Word unwanted = is_masked ? hide_unwanted(part, position, first_lost) : 0;
     __syncwarp();
     float scores[Tiles][4];
-    DecodedKeys keys;
-    multiply_keys(part, keys, scores);
-    if constexpr (kIsLatent) transpose(keys);
+    multiply_keys(part.keys, scores);
     if (first_lost < kv::kPageTokens) mark_lost(first_lost, scores);
     exchange.add_up(scores);
     scale(scores);
     if (is_masked) mask(position, scores);
     Word weights[Tiles][2];
     weigh(scores, weights);
-    if constexpr (kIsLatent) {
-      add_latent_values(keys, unwanted, weights);
-    } else {
-      add_values(part.values, unwanted, weights);
-    }
+    add_values(part.values, unwanted, weights);
     __syncwarp();
     part.clear();
-  }
-
-  /// Follows the last page. Of a latent head, the lanes of two neighbouring rows hold alternate channels of two octets
-  /// until then, and swap half of them.
-  __device__ __forceinline__ void finish() {
-    if constexpr (kIsLatent) {
-      const bool is_odd = row_ % 2 == 1;
-#pragma unroll
-      for (int at = 0; at < Tiles * 4 * kValueSlabs * 2; ++at) {
-        float* sums = &sums_[at % Tiles][at / Tiles / 2][at / Tiles % 2];
-        const float received = __shfl_xor_sync(~0U, is_odd ? sums[0] : sums[2], 4);
-        sums[0] = is_odd ? received : sums[0];
-        sums[2] = is_odd ? sums[2] : received;
-      }
-    }
   }
 
   /// Calls `write(row, softmax, sums)` for each of this lane's queries. `sums(scale, store)` then calls
@@ -225,52 +167,26 @@ class WarpAttention {
     const int token = threadIdx.x % kv::kPageTokens;
     const bool is_unwanted =
         position + token < attention_.first_seen(first_position_) || position + token >= length_ || token >= first_lost;
-    if constexpr (!kIsLatent) {
-      __syncwarp();
+    __syncwarp();
 #pragma unroll
-      for (int slab = 0; slab < kValueSlabs; ++slab) {
+    for (int slab = 0; slab < kValueSlabs; ++slab) {
 #pragma unroll
-        for (int octet = 0; octet < value_shape().slab_width(slab); octet += 2) {
-          const int both = value_shape().octet_index(token, slab, octet) / 2;
-          if (is_unwanted) simt::store(part.values.plane, both, simt::Words<2>{});
-        }
+      for (int octet = 0; octet < value_shape().slab_width(slab); octet += 2) {
+        const int both = value_shape().octet_index(token, slab, octet) / 2;
+        if (is_unwanted) simt::store(part.values.plane, both, simt::Words<2>{});
       }
     }
     return __ballot_sync(~0U, is_unwanted);
   }
 
-  /// The four rotary channels that this lane multiplies, as an index among all such fours.
-  [[nodiscard]] __device__ __forceinline__ int rotary_quad() const { return 4 * head_warp_ + column_; }
-
-  __device__ __forceinline__ void multiply_rotary(const ExpandedSheet& rotary, float (&chains)[Tiles][2][4]) const {
-    static_assert(Part::kRotaryChannels == 16, "They are one product's depth.");
-    const bool is_second = column_ % 2 == 1;
-    Word operand[4];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int at = rotary.shape.octet_index(row_, 0, rotary_quad() / 2) + half * kv::kSlabOctets / 2;
-      const Word low = simt::load<Word>(rotary.low, 2 * at + is_second);
-      const kv::Octet octet =
-          kv::unpack_octet({{{low, low}}, simt::load<Word>(rotary.codes, at), simt::load<Word>(rotary.plane, at)},
-                           kv::spread(simt::load<std::uint8_t>(rotary.bases, row_ + 8 * half)));
-      operand[half] = is_second ? octet[2] : octet[0];
-      operand[2 + half] = is_second ? octet[3] : octet[1];
-    }
-#pragma unroll
-    for (int tile = 0; tile < Tiles; ++tile) ptx::mma(chains[tile][1], operand, &rotary_queries_[tile][0]);
-  }
-
-  __device__ __forceinline__ void multiply_keys(const Part& part, DecodedKeys& decoded,
-                                                float (&products)[Tiles][4]) const {
-    const ExpandedSheet& keys = part.keys;
+  __device__ __forceinline__ void multiply_keys(const ExpandedSheet& keys, float (&products)[Tiles][4]) const {
     // Each tile has two accumulators, so that a product need not wait for the one before it.
     float chains[Tiles][2][4] = {};
-    if constexpr (kIsLatent) multiply_rotary(part.rotary, chains);
 #pragma unroll
     for (int slab = 0; slab < kKeySlabs; ++slab) {
       // Past the end of a narrow slab the queries are zeros, and any key is finite without base or corrections.
       const bool exists = keys.shape.slab_width(slab) == 8 || 2 * column_ < keys.shape.slab_width(slab);
-      auto& octets = decoded[slab];
+      kv::Octet octets[2][2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const Word bases = exists ? kv::spread(simt::load<std::uint8_t>(keys.bases, row_ + 8 * half)) : 0;
@@ -402,45 +318,14 @@ class WarpAttention {
     }
   }
 
-  /// A latent head's values are its keys. Transposing those takes a quarter of the instructions of decoding them again.
-  __device__ __forceinline__ static void transpose(DecodedKeys& keys) {
-#pragma unroll
-    for (int at = 0; at < 16 * kKeySlabs; ++at) {
-      Word& pair = keys[at / 16][at / 8 % 2][at / 4 % 2][at % 4];
-      pair = ptx::transposed(pair);
-    }
-  }
-
-  /// `values` are the transposed keys. Each word holds one channel of the tokens 2 x `column` and the next, or of the
-  /// two that are eight later.
-  __device__ __forceinline__ void add_latent_values(DecodedKeys& values, Word unwanted,
-                                                    const Word (&weights)[Tiles][2]) {
-    if (unwanted != 0) {
-#pragma unroll
-      for (int at = 0; at < 16 * kKeySlabs; ++at) {
-        const Word tokens = unwanted >> (2 * column_ + at / 8 % 2 * 8);
-        values[at / 16][at / 8 % 2][at / 4 % 2][at % 4] &= (tokens & 1 ? 0 : 0xffff) | (tokens & 2 ? 0 : 0xffff0000);
-      }
-    }
-#pragma unroll
-    for (int at = 0; at < 4 * kValueSlabs; ++at) {
-      const auto& slab = values[at / 4];
-      const Word operand[4] = {slab[0][0][at % 4], slab[0][1][at % 4], slab[1][0][at % 4], slab[1][1][at % 4]};
-#pragma unroll
-      for (int tile = 0; tile < Tiles; ++tile) ptx::mma(sums_[tile][at], operand, weights[tile]);
-    }
-  }
-
   const kv::Attention& attention_;
   const WarpRows<Tiles>& rows_;
   const int row_ = threadIdx.x % simt::kLanes / 4;
   const int column_ = threadIdx.x % 4;
-  const int head_warp_;
   const int length_;
   const int first_position_;  ///< The position of the sequence's first query.
   kv::Octet queries_[Tiles][2 * kKeySlabs];
-  simt::Words<2> rotary_queries_[Tiles];  ///< Only a latent head has them.
-  kv::Softmax softmaxes_[Tiles][2];       ///< Each weight is over this lane's tokens alone.
+  kv::Softmax softmaxes_[Tiles][2];  ///< Each weight is over this lane's tokens alone.
   float sums_[Tiles][4 * kValueSlabs][4] = {};
 };
 
