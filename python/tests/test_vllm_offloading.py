@@ -112,6 +112,19 @@ def test_a_cache_in_which_every_page_overflows_comes_back_from_the_host(tmp_path
         assert_restored(llm, model, prompts_of(230, 17, 70))
 
 
+def test_steps_that_warm_up_have_no_connector(tmp_path, monkeypatch):
+    """On a GPU, vLLM takes it away while it warms up its kernels for graphs."""
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+    model = with_overflows(model_of())
+    with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED | offloading()) as llm:
+        with monkeypatch.context() as patch:
+            patch.setattr("vllm.distributed.kv_transfer.kv_transfer_state._KV_CONNECTOR_AGENT", None)
+            patch.setattr("welter.integrations.vllm.worker.Worker.execute_model", lambda *_: "ran")
+            assert llm.collective_rpc("execute_model", args=(SchedulerOutput.make_empty(),)) == ["ran"]
+        assert_restored(llm, model, prompts_of(70, rare=True))
+
+
 def test_chunks_of_several_blocks_of_several_pages(tmp_path):
     """Only some sheets overflow. The second prompt's load starts inside a chunk, after the prefix that they share."""
     model, options = with_overflows(model_of()), CHUNKED | {"block_size": 32} | offloading(blocks_per_chunk=2)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vllm.config import set_current_vllm_config
-from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.v1.worker.worker_base import WorkerBase
 
 from welter import _core
@@ -55,7 +55,8 @@ class PackedWorker(WorkerBase):
         return result
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        if self._packed_layers and is_offloading(self.vllm_config):
+        # vLLM takes the connector away for the steps with which it warms up.
+        if self._packed_layers and is_offloading(self.vllm_config) and has_kv_transfer_group():
             self._flush_offloading(scheduler_output.kv_connector_metadata)
         if scheduler_output.total_num_scheduled_tokens:  # Otherwise the cache may be asleep.
             self._prepare(scheduler_output)
