@@ -3,6 +3,7 @@
 import itertools
 import logging
 import random
+import sys
 import types
 
 import pytest
@@ -106,10 +107,29 @@ def prompts_path(request, monkeypatch):
     """Prompts read the pages on a GPU whose FlashAttention does not take their heads."""
     if request.param == "paged":
         monkeypatch.setattr("welter.integrations.vllm.cache.backend.dense_attention", lambda *_: None)
+    return request.param
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_flash_attention_4_is_chosen_only_if_it_can_be_imported(is_installed, monkeypatch):
+    """vLLM offers it even where the packages that it needs are missing."""
+    from vllm.v1.attention.backends import fa_utils
+
+    from welter.integrations.vllm.cache import dense
+
+    monkeypatch.setattr(dense, "current_platform", types.SimpleNamespace(is_cpu=bool))
+    monkeypatch.setattr(dense, "_has_flash_attention_4", dense._has_flash_attention_4.__wrapped__)
+    monkeypatch.setattr(fa_utils, "get_flash_attn_version", lambda **_: 4)
+    monkeypatch.setattr(fa_utils, "flash_attn_varlen_func", print, raising=False)
+    monkeypatch.setitem(sys.modules, "vllm.vllm_flash_attn.cute.interface", sys if is_installed else None)
+    for sizes in [(512, 512, False), (192, 128, True), (128, 128, False)]:
+        assert (dense.dense_attention(*sizes) is not None) == is_installed
 
 
 def test_gemma_4_has_heads_of_256_and_of_512(prompts_path, tmp_path, small_scratch):
     """Its last two layers read the keys and values of the first two."""
+    from welter.integrations.vllm.cache.dense import dense_attention
+
     layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     heads = {"head_dim": 256, "global_head_dim": 512, "num_key_value_heads": 1, "num_kv_shared_layers": 2}
     model = model_of("gemma4_text", **layers, **heads, sliding_window=24, hidden_size_per_layer_input=0)
@@ -118,6 +138,8 @@ def test_gemma_4_has_heads_of_256_and_of_512(prompts_path, tmp_path, small_scrat
     with engine(saved(model, tmp_path), welter=PACKED, **CHUNKED) as llm:
         assert packed_layers_of(llm) == [0, 1, 2, 3]
         assert_right(generate(llm, prompts_of(5, 200, 31) + prompts_of(9, 30, shared=70)), model)
+        if prompts_path == "dense" and dense_attention(512, 512, False) is None:
+            pytest.skip("prompts read the pages, and were right: heads of 512 need FlashAttention 4 to be dense")
 
 
 def test_keys_of_192_with_values_of_128(prompts_path, tmp_path, small_scratch, monkeypatch):
@@ -366,6 +388,10 @@ UNPACKED_MODELS = {
 
 @pytest.mark.parametrize("reason", UNPACKED_MODELS)
 def test_a_model_that_is_not_covered_runs_unpacked_and_the_log_says_why(reason, tmp_path, log):
+    from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
+
+    if reason == "ALiBi" and torch.cuda.is_available() and get_flash_attn_version(requires_alibi=True) is None:
+        pytest.skip("vLLM's own backend needs FlashAttention 2 for ALiBi")
     settings, options = UNPACKED_MODELS[reason]
     model = model_of(**settings)
     with engine(saved(model, tmp_path), welter=PACKED, **options) as llm:

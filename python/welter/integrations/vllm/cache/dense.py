@@ -1,6 +1,7 @@
 """Attention over keys and values in BF16: vLLM's FlashAttention on a GPU, and the same in plain PyTorch on a CPU."""
 
 import functools
+import importlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -21,9 +22,19 @@ def dense_attention(head_size: int, value_size: int, has_sinks: bool) -> Callabl
     version = get_flash_attn_version(head_size=head_size, head_size_v=value_size, has_sinks=has_sinks)
     # Sinks or unequal widths need FlashAttention 3. Both together, or heads of over 256, need FlashAttention 4.
     needed = 4 if head_size > 256 else 2 + has_sinks + (value_size != head_size)
-    if version is None or version < needed:
+    if version is None or version < needed or (version == 4 and not _has_flash_attention_4()):
         return None
     return functools.partial(flash_attn_varlen_func, fa_version=version)
+
+
+@functools.cache
+def _has_flash_attention_4() -> bool:
+    """vLLM looks only for its own files, which it imports at the first call. They need packages that may be missing."""
+    try:
+        importlib.import_module("vllm.vllm_flash_attn.cute.interface")
+    except ImportError:
+        return False
+    return True
 
 
 def attend_on_cpu(
