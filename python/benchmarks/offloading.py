@@ -56,14 +56,16 @@ class OffloadingEngine(Engine):
     def restores(self, prefix_tokens: int, rounds: int) -> tuple[list[float], list[float]]:
         """Seconds to restore a prefix, and to the first token after it."""
         prompt = self._prompt(prefix_tokens + 1)
-        first_tokens = [self._first_token(prompt) for _ in range(rounds + 2)]  # One computes it, and one warms up.
+        self._first_token(prompt)
+        self.answer([(1, 32)])  # vLLM finishes its stores only as it steps.
+        first_tokens = [self._first_token(prompt) for _ in range(rounds + 1)]  # One warms up.
         restores = self.ask("restore_seconds")
         if len(restores) != rounds + 1:
             raise RuntimeError(f"the host's cache does not hold a prefix of {prefix_tokens}: raise --host-gib")
-        return restores[1:], first_tokens[2:]
+        return restores[1:], first_tokens[1:]
 
     def _first_token(self, prompt: list[int]) -> float:
-        self.answer([(1, 64)])  # vLLM finishes its stores only as it steps.
+        self.answer([(1, 2)])  # vLLM frees the last request's blocks only as it steps.
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM did not empty the device's prefix cache")
         began = time.perf_counter()
