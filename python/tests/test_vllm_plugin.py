@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import welter
 import welter.vllm
@@ -166,3 +167,30 @@ def test_inductors_kernels_take_part_in_pdl_where_that_is_safe(exact, ranks, ena
     model.prepare_engine(config)
     with inductor.patch(config.compilation_config.inductor_compile_config):
         assert inductor.triton.enable_pdl == enables
+
+
+@pytest.mark.parametrize("is_pdl", [False, True])
+@pytest.mark.parametrize("kind", ["no load", "two loads", "reduction", "scan"])
+def test_under_pdl_every_compiled_kernel_starts_by_waiting(kind, is_pdl, monkeypatch):
+    """Inductor writes its Triton code here, but never runs it."""
+    from torch._inductor.codegen.triton import TritonKernel, TritonScheduling
+
+    from welter.integrations.vllm import patches
+
+    sources = []
+
+    def keep(scheduling, source, *_):
+        sources.append(source)
+        raise EOFError
+
+    monkeypatch.setattr(TritonScheduling, "define_kernel", keep)
+    monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "none")
+    patches.wait_first_in_compiled_kernels.__wrapped__()
+    functions = {"no load": torch.zeros_like, "two loads": lambda x: x + x.t(), "reduction": lambda x: x.softmax(0)}
+    function = functions.get(kind, lambda x: (x + 1).cumsum(1))
+    options = {"cpu_backend": "triton", "triton.enable_pdl": is_pdl, "fx_graph_cache": False}
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="EOFError"):
+        torch.compile(lambda x: function(x), options=options)(torch.ones(64, 64))
+    body = sources[0].rpartition("\ndef ")[2].splitlines()[1:3]
+    assert ([line.strip() for line in body] == [TritonKernel.GDC_WAIT, TritonKernel.GDC_LAUNCH]) == is_pdl

@@ -30,6 +30,8 @@ def prepare_engine(engine: Any) -> None:
     options = options_of(engine)
     if options.layout != "dense":
         patches.reload_layer_by_layer()
+        if _has_pdl(engine):
+            patches.wait_first_in_compiled_kernels()
         if options.mode == "fast" and _has_pdl(engine):
             norm.prefer_our_norm(engine)
         if options.mode in ("fast", "auto") and _has_pdl(engine) and not _needs_ordinary_launches(engine):

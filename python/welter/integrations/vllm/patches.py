@@ -8,6 +8,7 @@ import ctypes
 import functools
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -107,6 +108,31 @@ def guard_pool_snapshots() -> None:
         return snapshot(mempool_id, *args, **kwargs)
 
     torch.cuda.memory_snapshot = guarded
+
+
+@functools.cache
+def wait_first_in_compiled_kernels() -> None:
+    """Under PDL, Inductor's kernels wait only before they touch what the kernel just before them wrote.
+
+    Our products let the next kernel start while they still read their input, whose memory Inductor may have given to
+    that kernel. So each now waits first. It then lets our next product start at once, and not after its last load.
+    """
+    from torch._inductor import config
+    from torch._inductor.codegen.triton import TritonKernel, TritonScheduling
+    from torch._inductor.utils import Placeholder
+
+    define, head = TritonScheduling.define_kernel, re.compile(rf"^def {Placeholder.KERNEL_NAME!s}\(.*\):\n", re.M)
+    opening = rf"\g<0>    {TritonKernel.GDC_WAIT}\n    {TritonKernel.GDC_LAUNCH}\n"
+
+    @functools.wraps(define)
+    def define_waiting(scheduling: Any, source: str, *args: Any, **kwargs: Any) -> Any:
+        if config.triton.enable_pdl:
+            source, heads = head.subn(opening, source)
+            if not heads:
+                raise _core.Error('this PyTorch needs "triton.enable_pdl": false in inductor_compile_config')
+        return define(scheduling, source, *args, **kwargs)
+
+    TritonScheduling.define_kernel = define_waiting  # type: ignore[method-assign,assignment]
 
 
 @functools.cache
