@@ -11,6 +11,7 @@
 #include "weights/linear/cublas.hpp"
 #include "weights/matrix/backend.hpp"
 #include "weights/matrix/decode.hpp"
+#include "weights/schedule/rule.hpp"
 
 namespace welter {
 namespace {
@@ -247,7 +248,7 @@ void prepare(const PackedView& matrix, Pipeline pipeline, std::span<std::byte> s
 }
 
 void multiply_routed(const PackedView& experts, const Routing& routing, const Product& product, const Queue& queue,
-                     std::optional<Kernel> kernel) {
+                     const std::optional<Schedule>& given) {
   const MatrixInfo& info = experts.info;
   const std::int64_t count = std::ssize(routing.token_ends);
   if (count == 0 || info.out_features % count != 0) {
@@ -277,15 +278,11 @@ void multiply_routed(const PackedView& experts, const Routing& routing, const Pr
                             .rows = static_cast<int>(info.out_features / count),
                             .is_settled = routing.is_settled};
   const GpuProperties& gpu = scheduled_gpu(queue.device);
-  const Generation& generation = kernel ? generation_of(*kernel) : generation_of(gpu);
-  Schedule schedule = generation.grouped_schedule(info, complete.tokens, groups.count, gpu);
+  const GemmProblem problem{info, complete.tokens, gpu, groups.count, routing.is_unsplit ? 1 : 0};
+  const Schedule schedule = given ? *given : best_grouped_schedule(problem, generation_of(gpu));
   if ((routing.scales != nullptr || cuda::follows_engine(complete.epilogue)) &&
       !has_following_kernel(info.layout, schedule, true)) {
     throw Error("on a GPU, only `palette` experts on Hopper take scales, swiglu_eager or swiglu_compiled");
-  }
-  if (routing.is_unsplit && schedule.split != 1) {
-    schedule.split = 1;
-    schedule.blocks = gpu.multiprocessors;
   }
   const LaunchConfig config = configure_launch(info, complete.tokens, groups.count, schedule);
   run_fused(sections, complete, groups, schedule, config, {}, queue, routing.scales);

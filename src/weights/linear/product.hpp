@@ -48,9 +48,9 @@ class ScheduledProduct {
 void prepare(const PackedView& matrix, Pipeline pipeline, std::span<std::byte> scratch, const Queue& queue,
              int multiprocessors = 0);
 
-/// See `Linear::multiply_routed`. A GPU takes the rule's kernel, unless another is named.
+/// See `Linear::multiply_routed`. A GPU takes the rule's schedule, unless it is given another that the rule might take.
 void multiply_routed(const PackedView& experts, const Routing& routing, const Product& product, const Queue& queue,
-                     std::optional<Kernel> kernel = {});
+                     const std::optional<Schedule>& given = {});
 
 // For a single product, these two make a `ScheduledProduct` and call its function of the same name.
 #pragma GCC visibility push(default)

@@ -38,6 +38,8 @@ class Generation {
     std::span<const int> sensible_stages = kDeepRings;
     /// The rule puts at most this many persistent blocks on an SM.
     int most_persistent_on_an_sm = 2;
+    /// In a grouped GEMM with wide tiles, a band has this many tiles of tokens.
+    int wide_expert_band_tiles = 8;
   };
 
   explicit Generation(const Traits& own_traits) : traits(own_traits) {}
@@ -62,9 +64,8 @@ class Generation {
   /// The depth of the ring of activations that suits the rest of `schedule`, or 0 if there is no such ring.
   [[nodiscard]] virtual int activation_stages(const MatrixInfo& matrix, Schedule schedule,
                                               const GpuProperties& gpu) const = 0;
-  /// A direct schedule that needs no workspace, for `tokens` that are spread over `groups` experts.
-  [[nodiscard]] virtual Schedule grouped_schedule(const MatrixInfo& experts, std::int64_t tokens, int groups,
-                                                  const GpuProperties& gpu) const = 0;
+  /// A direct schedule that needs no workspace, for tokens that are spread over experts. `problem.parts` is 0 or 1.
+  [[nodiscard]] virtual Schedule grouped_schedule(const GemmProblem& problem) const = 0;
 
   // These two call CUDA.
   /// The device's properties, limited to what this process may use of it.

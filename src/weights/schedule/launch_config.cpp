@@ -146,7 +146,9 @@ LaunchConfig configure_launch(const MatrixInfo& matrix, std::int64_t tokens, int
     partition.cohorts = std::min(partition.items(), schedule.blocks / partition.multicast_blocks);
   }
   // An expert's tiles may be almost empty, so a band counts each of them as a wide one.
-  const int band_tiles = kBandTokens / (groups > 0 ? kWideExpertTokens : schedule.tile_tokens);
+  const int band_tiles = groups > 0 && is_wide(schedule.tile_tokens)
+                             ? traits.wide_expert_band_tiles
+                             : kBandTokens / (groups > 0 ? kWideExpertTokens : schedule.tile_tokens);
   const int bands = std::max((partition.token_tiles + band_tiles / 2) / band_tiles, 1);
   partition.band_tiles = round_up(ceil_div(partition.token_tiles, bands), partition.cohort_clusters);
   partition.by_band_items = Divisor(partition.band_tiles * partition.row_blocks);

@@ -135,12 +135,12 @@ Schedule best_grouped_schedule(const GemmProblem& problem, const Generation& gen
   constexpr std::size_t kMostRemembered = 4096;
   const MatrixInfo& experts = problem.matrix;
   const auto key = std::tuple(experts.layout, experts.max_tile_bytes, experts.out_features, experts.in_features,
-                              experts.packed_bytes, experts.table_bytes, problem.tokens, problem.groups,
+                              experts.packed_bytes, experts.table_bytes, problem.tokens, problem.groups, problem.parts,
                               generation.traits.kernel, problem.gpu.name);
   thread_local std::map<std::remove_const_t<decltype(key)>, Schedule> remembered;
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() == kMostRemembered) remembered.clear();
-  const Schedule best = ranked_schedules(problem, Pipeline::direct, generation).at(0);
+  const Schedule best = generation.grouped_schedule(problem);
   return remembered[key] = best;
 }
 

@@ -19,8 +19,7 @@ std::int64_t representative(std::int64_t tokens);
 
 Schedule best_schedule(const MatrixInfo& matrix, std::int64_t tokens, const GpuProperties& gpu);
 
-/// The best schedule of a generation's kernel for a grouped GEMM. Ranking takes longer than a launch, so each thread
-/// remembers its answers.
+/// A generation's `grouped_schedule`. Choosing takes longer than a launch, so each thread remembers its answers.
 Schedule best_grouped_schedule(const GemmProblem& problem, const Generation& generation);
 
 /// The best direct schedule that adds up in_features in this many consecutive parts, if there is one. All such

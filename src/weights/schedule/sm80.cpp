@@ -94,9 +94,8 @@ class Sm80 final : public Generation {
     return calculated_microseconds(problem, schedule);
   }
 
-  [[nodiscard]] Schedule grouped_schedule(const MatrixInfo& experts, std::int64_t tokens, int groups,
-                                          const GpuProperties& gpu) const override {
-    return best_grouped_schedule({experts, tokens, gpu, groups}, *this);
+  [[nodiscard]] Schedule grouped_schedule(const GemmProblem& problem) const override {
+    return ranked_schedules(problem, Pipeline::direct, *this).at(0);
   }
 
   [[nodiscard]] GpuProperties usable_properties(Device device) const override { return gpu_properties(device); }

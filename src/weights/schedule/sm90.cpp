@@ -5,6 +5,7 @@
 #include "weights/cuda/sm90/gemm.hpp"
 #include "weights/schedule/cost_model.hpp"
 #include "weights/schedule/launch_config.hpp"
+#include "weights/schedule/sm90_experts.hpp"
 
 namespace welter {
 namespace {
@@ -13,19 +14,15 @@ namespace {
 /// cost more than transcoding once.
 constexpr std::int64_t kMostHuffmanTokens = 4096;
 
-/// Routing is uneven, so a narrow tile holds several times an expert's average.
-int expert_tile_tokens(std::int64_t tokens, int groups) {
-  const std::int64_t busiest = std::min(tokens, ceil_div<std::int64_t>(4 * tokens, groups));
-  return busiest <= 16 ? 16 : busiest <= 32 ? 32 : busiest <= 64 ? 64 : cuda::kWideExpertTokens;
-}
-
 class Sm90 final : public Generation {
  public:
   Sm90()
       : Generation({.kernel = Kernel::wgmma,
                     .has_clusters = true,
                     .has_activation_ring = true,
-                    .narrowest_of_many_tiles = 64}) {}
+                    .narrowest_of_many_tiles = 64,
+                    // These tiles differ in width. In a wider band, some blocks would always get the widest.
+                    .wide_expert_band_tiles = 1}) {}
 
   [[nodiscard]] Objection objection_to_gpu(const GpuProperties& gpu) const override {
     if (gpu.compute_capability != 90) return "the wgmma kernel runs only on Hopper";
@@ -77,30 +74,8 @@ class Sm90 final : public Generation {
     return schedule.activation_stages;
   }
 
-  /// Only the GPU knows the routing, so this goes by the average number of tokens of an expert.
-  [[nodiscard]] Schedule grouped_schedule(const MatrixInfo& experts, std::int64_t tokens, int groups,
-                                          const GpuProperties& gpu) const override {
-    Schedule schedule{.kernel = traits.kernel,
-                      .tile_tokens = expert_tile_tokens(tokens, groups),
-                      .tile_rows = 2 * layout::kTileRows,
-                      .stages = 3,
-                      .activation_stages = 4,
-                      .pdl = true};
-    const bool is_wide = cuda::is_wide(schedule.tile_tokens);
-    if (!is_wide) {
-      // Split-K pays only for a few small experts, which would leave many SMs idle.
-      constexpr int kMostParts = 4;
-      constexpr int kLeastPartTiles = 4;
-      const int items = configure_launch(experts, tokens, groups, schedule).partition.items();
-      const int long_parts = layout::geometry_of(experts).column_tiles() / kLeastPartTiles;
-      schedule.split =
-          std::max(std::min({gpu.multiprocessors / items, long_parts, kMostParts, gpu.largest_cluster}), 1);
-    }
-    // One block can use all of an SM's memory bandwidth, unless it has Huffman codewords to look up.
-    const int blocks_on_an_sm = !is_wide && experts.layout == Layout::huffman ? 2 : 1;
-    if (schedule.split == 1) schedule.blocks = gpu.multiprocessors * blocks_on_an_sm;
-    while (schedule.stages > 2 && objection_to(experts, schedule, gpu)) --schedule.stages;
-    return schedule;
+  [[nodiscard]] Schedule grouped_schedule(const GemmProblem& problem) const override {
+    return best_experts_schedule(problem);
   }
 
   [[nodiscard]] GpuProperties usable_properties(Device device) const override {

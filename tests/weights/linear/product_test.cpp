@@ -9,6 +9,7 @@
 #include "support/reference.hpp"
 #include "weights/cuda/sm80/tile.hpp"
 #include "weights/cuda/sm90/widths.hpp"
+#include "weights/schedule/sm90_experts.hpp"
 #include "welter/error.hpp"
 
 namespace welter::testing {
@@ -118,6 +119,15 @@ std::vector<Expected> expected_outputs(const Case& test, const HostMatrix& weigh
   return y;
 }
 
+/// The choice of the mma kernel, and every tile of Hopper's.
+std::vector<Schedule> grouped_schedules_to_test(const MatrixInfo& experts, const Case& test, Device device) {
+  if (!device.is_cuda()) return {};
+  const GemmProblem problem{experts, test.tokens, scheduled_gpu(device), static_cast<int>(test.token_ends.size())};
+  std::vector schedules = experts_schedules(problem);
+  schedules.push_back(sm80().grouped_schedule(problem));
+  return schedules;
+}
+
 class Multiply : public OnEachDevice {
  protected:
   /// Runs `product`, whose y is still to be set, into an array of `y_size` at `y_offset`.
@@ -151,7 +161,9 @@ class Multiply : public OnEachDevice {
       const PackedMatrix packed = weights.pack(layout, queue);
       if (!test.token_ends.empty()) {
         expect_experts_agree(test, packed.view(), product, x, expected, {});
-        if (queue.device.is_cuda()) expect_experts_agree(test, packed.view(), product, x, expected, Kernel::mma);
+        for (const Schedule& schedule : grouped_schedules_to_test(packed.info(), test, queue.device)) {
+          expect_experts_agree(test, packed.view(), product, x, expected, schedule);
+        }
         continue;
       }
       for (const Schedule& schedule : schedules_to_test(packed.info(), test.tokens, queue.device)) {
@@ -164,8 +176,8 @@ class Multiply : public OnEachDevice {
 
   /// With the tokens in order, and then gathered from an x that holds them backwards, by a product under PDL.
   void expect_experts_agree(const Case& test, const PackedView& experts, Product product, const std::vector<Bf16>& x,
-                            const std::vector<Expected>& expected, std::optional<Kernel> kernel) const {
-    SCOPED_TRACE(kernel ? kernel_name(*kernel) : "the rule's kernel");
+                            const std::vector<Expected>& expected, const std::optional<Schedule>& schedule) const {
+    SCOPED_TRACE(schedule ? describe(*schedule, experts.info.layout) : "the rule's schedule");
     std::vector<std::int32_t> backwards;
     std::vector<Bf16> reversed;
     for (auto token = static_cast<std::int32_t>(test.tokens) - 1; token >= 0; --token) {
@@ -178,10 +190,10 @@ class Multiply : public OnEachDevice {
     const OnQueue y(std::vector(expected.size(), kUntouched), queue);
     const OnQueue gathered_y(std::vector(expected.size(), kUntouched), queue);
     product.y = y.data() + test.padding;
-    multiply_routed(experts, {token_ends.span()}, product, queue, kernel);
+    multiply_routed(experts, {token_ends.span()}, product, queue, schedule);
     product.x = scattered.data() + test.padding;
     product.y = gathered_y.data() + test.padding;
-    multiply_routed(experts, {token_ends.span(), sources.data(), test.tokens, true}, product, queue, kernel);
+    multiply_routed(experts, {token_ends.span(), sources.data(), test.tokens, true}, product, queue, schedule);
     EXPECT_TRUE(agrees(y.download(), expected));
     EXPECT_TRUE(agrees(gathered_y.download(), expected));
   }
@@ -266,10 +278,11 @@ TEST_P(Multiply, SendsEachTokenToItsExpert) {
 }
 
 TEST_P(Multiply, GivesExpertsEveryWidthOfTile) {
-  for (const std::vector<std::int32_t>& counts : {std::vector{3, 0, 9, 1, 2},
-                                                  {40, 0, 0, 1, 0, 0, 0},
-                                                  {70, 3, 0, 0, 0, 1},
-                                                  {1, 32, 33, 0, 64, 65, 128, 129, 161, 193, 225, 256, 257, 600}}) {
+  for (const std::vector<std::int32_t>& counts :
+       {std::vector{3, 0, 9, 1, 2},
+        {40, 0, 0, 1, 0, 0, 0},
+        {70, 3, 0, 0, 0, 1},
+        {1, 32, 33, 0, 64, 65, 96, 97, 128, 129, 161, 193, 225, 256, 257, 600}}) {
     std::vector<std::int32_t> ends;
     std::partial_sum(counts.begin(), counts.end(), std::back_inserter(ends));
     expect_agreement({128 * std::ssize(ends), 296, ends.back() + 2, true, Epilogue::none, 8, ends});

@@ -30,7 +30,7 @@ TEST(ScheduleRule, OffersOnlySchedulesThatTheGpuCanRun) {
       std::vector<Schedule> schedules = promising_schedules(info, tokens, gpu);
       ASSERT_FALSE(schedules.empty());
       EXPECT_EQ(schedules.front(), best_schedule(info, tokens, gpu));
-      schedules.push_back(generation_of(gpu).grouped_schedule(info, tokens, 1, gpu));
+      schedules.push_back(generation_of(gpu).grouped_schedule({info, tokens, gpu, 1}));
       for (const Schedule& schedule : schedules) {
         ASSERT_TRUE(pipeline_applies(info.layout, schedule.pipeline));
         if (schedule.pipeline == Pipeline::full_decode) continue;
@@ -73,9 +73,30 @@ TEST(ScheduleRule, GivesAGroupedProductNoNeedOfAWorkspace) {
   const MatrixInfo experts = matrix(Layout::palette, std::int64_t{8} * 64, 8192, 16);
   for (const GpuProperties& gpu : {h100(), a100()}) {
     for (const int groups : {1, 8}) {
-      EXPECT_EQ(configure_launch(experts, 2, groups, generation_of(gpu).grouped_schedule(experts, 2, groups, gpu))
+      EXPECT_EQ(configure_launch(experts, 2, groups, generation_of(gpu).grouped_schedule({experts, 2, gpu, groups}))
                     .workspace_bytes(),
                 0);
+    }
+  }
+}
+
+TEST(ScheduleRule, CutsFewExpertsIntoPartsOrElseIntoFinerRows) {
+  const MatrixInfo experts = matrix(Layout::palette, std::int64_t{16} * 3072, 8192, 48);
+  for (const GpuProperties& gpu : {h100(), h200()}) {
+    EXPECT_GT(sm90().grouped_schedule({experts, 2, gpu, 16}).split, 1);
+    const Schedule unsplit = sm90().grouped_schedule({experts, 2, gpu, 16, 1});
+    EXPECT_EQ(unsplit.split, 1);
+    EXPECT_EQ(unsplit.tile_rows, 64);
+  }
+}
+
+TEST(ScheduleRule, WidensTheTileOfExpertsAsTheirTokensGrow) {
+  const MatrixInfo experts = matrix(Layout::palette, std::int64_t{64} * 4096, 3072, 48);
+  for (const GpuProperties& gpu : {h100(), h200()}) {
+    for (int each = 1; each <= 1024; each *= 2) {
+      const int width = sm90().grouped_schedule({experts, std::int64_t{64} * each, gpu, 64}).tile_tokens;
+      EXPECT_GE(width, std::min(each, 256)) << each;
+      EXPECT_LE(width, 16 + 4 * each) << each;
     }
   }
 }
@@ -155,7 +176,7 @@ TEST(MmaKernel, HasASchedulePastTheLargestTailsWithinNinetyNineKilobytes) {
       ASSERT_LE(config.workspace_bytes(), 32 << 20) << describe(schedule, info.layout);
       ASSERT_EQ(config.flag_bytes > 0, schedule.split != 1);
     }
-    const Schedule grouped = sm80().grouped_schedule(info, tokens, 4, gpu);
+    const Schedule grouped = sm80().grouped_schedule({info, tokens, gpu, 4});
     ASSERT_EQ(configure_launch(info, tokens, 4, grouped).workspace_bytes(), 0);
     // `GroupTiles` rounds the tokens of a wide tile up to this step.
     ASSERT_TRUE(!cuda::is_wide(grouped.tile_tokens) || grouped.tile_tokens % cuda::kExpertWidthStep == 0);

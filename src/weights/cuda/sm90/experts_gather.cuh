@@ -34,7 +34,8 @@ class TokenGatherer {
     const GemmArguments& arguments = block_.arguments;
     const int chunk = threadIdx.x % kTokenChunks;
     const int own_token = threadIdx.x % kThreads / kTokenChunks;
-    const int tokens_on = min(work.end_token - work.first_token, Block::kTokens) - own_token;
+    const int tokens = min(work.end_token - work.first_token, Block::kTokens);
+    const int tokens_on = tokens - own_token;
     const auto stride_chunks = static_cast<unsigned>(arguments.x_stride * sizeof(Bf16) / kChunkBytes);
     unsigned starts[kTurns];
 #pragma unroll
@@ -44,19 +45,32 @@ class TokenGatherer {
     }
 
     const int place = own_token * kTokenStepBytes + (chunk ^ own_token % 8) * kChunkBytes;
-#pragma unroll 1
-    for (int step = work.first_column_tile() * layout::kTileSteps; step < work.end_step; ++step, ring_.advance()) {
-      const int column = step * layout::kStepColumns + chunk * kChunkColumns;
-      const int bytes = min(max(arguments.matrix.geometry.in_features - column, 0), +kChunkColumns) * sizeof(Bf16);
-      const auto* from = reinterpret_cast<const uint4*>(arguments.x + (bytes > 0 ? column : 0));
+    const auto copy_step = [&](int column, int bytes) __attribute__((always_inline)) {
+      const auto* from = reinterpret_cast<const uint4*>(arguments.x + column);
       const ptx::SharedAddress to = block_.address(block_.activations_offset(ring_.stage()) + place);
       ring_.wait_until_empty();
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
+        if (is_wide(Block::kTokens) && turn == kTurns / 2 && tokens <= Block::kTokens / 2) break;
         ptx::copy_async_if(turn * kTokensAtOnce < tokens_on, to + turn * kTokensAtOnce * kTokenStepBytes,
                            from + starts[turn], bytes);
       }
       ring_.full().arrive_after_copies();
+      ring_.advance();
+    };
+    // A copy whose size is not a constant takes four times the instructions, and the consumers would wait for those.
+    // So a ragged last step is copied apart.
+    const int in_features = arguments.matrix.geometry.in_features;
+    const int whole_steps = min(work.end_step, in_features / layout::kStepColumns);
+    const auto column_in = [&](int step) { return step * layout::kStepColumns + chunk * kChunkColumns; };
+#pragma unroll 1
+    for (int step = work.first_column_tile() * layout::kTileSteps; step < whole_steps; ++step) {
+      copy_step(column_in(step), kChunkBytes);
+    }
+    if (whole_steps < work.end_step) {
+      const int column = column_in(whole_steps);
+      const int bytes = min(max(in_features - column, 0), +kChunkColumns) * sizeof(Bf16);
+      copy_step(bytes > 0 ? column : 0, bytes);
     }
 
     // This does what `lend_stages` does, but here the barrier expects an arrival from every thread.

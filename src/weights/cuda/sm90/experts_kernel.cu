@@ -7,18 +7,27 @@
 namespace welter::cuda {
 namespace {
 
-/// With wide tiles, the gatherers are a warpgroup of their own, and hold an address for each of 16 tokens.
+/// With wide tiles, the gatherers are a warpgroup of their own, and hold an address for each of up to 16 tokens.
 constexpr int kGathererRegisters = 56;
 
+/// With wide tiles, a block's warpgroups take all the registers of an SM.
 template <class Code>
 constexpr int start_registers(int tokens) {
-  return is_wide(tokens) ? 128 : WgmmaWidths::of<Code>().registers(tokens);
+  constexpr int kSmRegisters = 65536;
+  if (!is_wide(tokens)) return WgmmaWidths::of<Code>().registers(tokens);
+  return kSmRegisters / layout::kTileThreads / (most_expert_consumers(tokens) + 2) / 8 * 8;
 }
 
 template <class Code>
 constexpr int expert_consumer_registers(int tokens) {
   if (!is_wide(tokens)) return consumer_registers(WgmmaWidths::of<Code>(), tokens);
-  return (4 * start_registers<Code>(tokens) - kLoaderRegisters - kGathererRegisters) / 2;
+  const int consumers = most_expert_consumers(tokens);
+  return ((consumers + 2) * start_registers<Code>(tokens) - kLoaderRegisters - kGathererRegisters) / consumers;
+}
+
+template <class Code>
+constexpr bool has_width(int tokens) {
+  return has_expert_width(Code::kLayout, tokens);
 }
 
 template <class Code, int Tokens, bool Follows = false>
@@ -51,13 +60,13 @@ __global__ void __maxnreg__(start_registers<Code>(Tokens))
 }  // namespace
 
 WgmmaKernel following_experts_kernel(int tile_tokens) {
-  return with_tile_tokens<kWideExpertTokens, has_expert_width>(
+  return with_tile_tokens<kWideExpertTokens, has_width<layout::PaletteCode>>(
       tile_tokens, [](auto tokens) { return &fused_experts<layout::PaletteCode, decltype(tokens)::value, true>; });
 }
 
 WgmmaKernel experts_kernel(Layout layout, int tile_tokens) {
   return layout::with_code(layout, [&]<class Code>(Code /*code*/) {
-    return with_tile_tokens<kWideExpertTokens, has_expert_width>(
+    return with_tile_tokens<kWideExpertTokens, has_width<Code>>(
         tile_tokens, [](auto tokens) { return &fused_experts<Code, decltype(tokens)::value>; });
   });
 }

@@ -46,12 +46,12 @@ class WgmmaConsumer {
     store(work, accumulator);
   }
 
-  /// Picks the narrowest width that holds the expert's tokens. Each width is a separate loop in the kernel. Widths up
-  /// to 128 tokens cost much the same, so only the powers of two among them are compiled.
+  /// Picks the narrowest width that holds the expert's tokens. Each width is a separate loop in the kernel, so `dense`
+  /// and `block` have only the powers of two. Below 64 tokens, a narrower loop would only wait for the memory.
   template <int Tokens>
   __device__ __forceinline__ void run_expert(const Work& work) {
-    constexpr int kNarrower = Code::kRanked && Tokens > 128 ? Tokens - kExpertWidthStep : Tokens / 2;
-    if constexpr (is_wide(kTokens) && kNarrower >= (Code::kRanked ? kExpertWidthStep : 64)) {
+    constexpr int kNarrower = Code::kRanked ? Tokens - kExpertWidthStep : Tokens / 2;
+    if constexpr (is_wide(kTokens) && kNarrower >= 64) {
       if (work.end_token - work.first_token <= kNarrower) return run_expert<kNarrower>(work);
     }
     Accumulator<Tokens> accumulator;

@@ -13,9 +13,17 @@ constexpr int box_tokens(int tile_tokens) {
   return tile_tokens > kMaxInstructionTokens ? tile_tokens / 2 : tile_tokens;
 }
 
+/// A tile of experts that is this wide has room for a third consumer, though not for `huffman`'s registers.
+inline constexpr int kMiddleExpertTokens = 128;
+
 /// The kernel for experts is compiled for only a few widths.
-constexpr bool has_expert_width(int tokens) {
+constexpr bool has_expert_width(Layout layout, int tokens) {
+  if (tokens == kMiddleExpertTokens) return layout == Layout::palette;
   return tokens == 16 || tokens == 32 || tokens == 64 || tokens == kWideExpertTokens;
+}
+
+constexpr int most_expert_consumers(int tokens) {
+  return !is_wide(tokens) ? kMaxConsumers : tokens == kMiddleExpertTokens ? 3 : 2;
 }
 
 /// The threads that gather an expert's tokens: two warps of the producer warpgroup, or for a wide tile one more
