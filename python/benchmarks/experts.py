@@ -1,7 +1,8 @@
 """A layer of experts with `gaussian` weights, from the routing to the weighted sum. Needs a GPU and vLLM.
 
 Welter runs as in its plugin. The controls are vLLM's Triton kernels and transformers' grouped products. At one token,
-`host` is `palette` in transformers with `host_experts=True`. `auto` is `palette` with `exact="auto"`.
+`host` is `palette` in transformers with `host_experts=True`. `auto` is `palette` as by default, with vLLM's bits.
+`palette` and `huffman` are as with `exact=False`.
 
 vLLM's kernels run with the settings that it has tuned for this GPU and shape. Where it has none, they run with the
 fastest of its default and the settings that it has for the same shape on other NVIDIA GPUs. Each row says which.
@@ -34,6 +35,8 @@ Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
 SHAPES = {"qwen3-30b-a3b": (128, 8, 2048, 768), "mixtral-8x7b": (8, 2, 4096, 14336)}
 # Each call is routed afresh, so that between two uses of an expert several times the L2 has been read.
 ROUTINGS = 16
+# Reading from the host takes so long that fewer calls give a steady time.
+HOST_ROUTINGS = 4
 
 
 def bf16_experts(count: int, hidden: int, width: int) -> nn.Module:
@@ -121,6 +124,8 @@ def measure(dense: nn.Module, layers: dict[str, Layer], shape: str, tokens: int,
 
     def times(timed: dict[str, Layer]) -> dict[str, float]:
         calls = {name: [partial(layer, x, chosen, shares) for chosen in choices] for name, layer in timed.items()}
+        if "host" in calls:
+            del calls["host"][HOST_ROUTINGS:]
         return time_interleaved(calls, replays=5)
 
     control, settings = tuned_vllm_layer(dense, tokens, lambda layer: times({"vllm": layer})["vllm"])
@@ -135,7 +140,7 @@ def measure(dense: nn.Module, layers: dict[str, Layer], shape: str, tokens: int,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 128, 1024, 8192])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 32, 128, 256, 512, 1024, 8192])
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
     torch.manual_seed(1)

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "weights/cuda/sm90/relay.hpp"
 #include "weights/schedule/fitted_costs.hpp"
 #include "weights/schedule/launch_config.hpp"
 
@@ -14,6 +15,10 @@ using namespace layout;
 
 /// The share of its peak bandwidth that the memory delivers.
 constexpr double kMemoryEfficiency = 3100.0 / 3352;
+
+/// What handing the accumulator on adds to the relay kernel's pace. It has been timed only on an H200.
+constexpr double kHandOver = 0.04;
+constexpr double kHandOverPerToken = 0.002;
 
 /// Takes the constants of the card whose memory brings an SM about as many bytes in a cycle as this GPU's does.
 const FittedCosts& costs_for(const GpuProperties& gpu) {
@@ -69,7 +74,7 @@ class Estimate {
   Estimate(const GemmProblem& problem, const Schedule& schedule) : problem_(problem), schedule_(schedule) {}
 
   [[nodiscard]] double total() const {
-    const double computing = busiest_sm();
+    const double computing = is_relay_ ? relay() : busiest_sm();
     const double main_loop = costs_.overlaps_closely ? overlapped<3>(computing, memory(computing), power())
                                                      : overlapped<2>(computing, memory(computing), power());
     return (main_loop + fixed_costs() + reduction()) / speed_;
@@ -82,18 +87,22 @@ class Estimate {
     return whole_units() * ceil_div(partition_.part_steps, +kTileSteps) + partition_.range_start(1);
   }
 
-  [[nodiscard]] double busiest_sm() const {
-    const double crowding = occupancy_.crowding * costs_.crowding;
-    const double all_consumers = (occupancy_.in_all + crowding) * consumers_;
-    const double neighbours = (occupancy_.at_once + crowding) * consumers_;
-    const double waves = occupancy_.waves;
+  /// The pace on an SM that has `all_consumers` in the whole launch, and `neighbours` at one time.
+  [[nodiscard]] double pace_of(double all_consumers, double neighbours) const {
     const double tensor_cores = all_consumers * width_ * costs_.tensor_cores_per_token;
     const double busy = all_consumers * (decoder_.busy + width_ * costs_.busy_per_token);
-    const double latency =
-        waves * (decoder_.latency + width_ * costs_.latency_per_token + neighbours * costs_.latency_per_neighbour);
+    const double latency = occupancy_.waves * (decoder_.latency + width_ * costs_.latency_per_token +
+                                               neighbours * costs_.latency_per_neighbour);
+    return overlapped<3>(overlapped<2>(busy, latency), tensor_cores);
+  }
+
+  [[nodiscard]] double busiest_sm() const {
+    const double crowding = occupancy_.crowding * costs_.crowding;
+    const double neighbours = (occupancy_.at_once + crowding) * consumers_;
+    const double waves = occupancy_.waves;
     // With one consumer, nothing runs while it waits for the other block of the multicast pair.
     const double waiting = schedule_.multicast && partition_.consumers == 1 ? width_ * costs_.waiting_per_token : 0;
-    const double pace = overlapped<3>(overlapped<2>(busy, latency), tensor_cores) + waiting;
+    const double pace = pace_of((occupancy_.in_all + crowding) * consumers_, neighbours) + waiting;
 
     // A ring goes round no faster than a stage is loaded and used.
     const double weights =
@@ -102,6 +111,12 @@ class Estimate {
                           (schedule_.multicast ? costs_.activations_by_multicast : 0);
     const double activations = (pace + waves * refill) * kTileSteps / config_.shared.activation_stages;
     return tiles() * overlapped<3>(pace, weights, activations);
+  }
+
+  /// The warpgroups of a relay share an SM as consumers do, and each takes a part of the tiles.
+  [[nodiscard]] double relay() const {
+    constexpr int kWarpgroups = cuda::kRelayWarpgroups;
+    return tiles() * (pace_of(kWarpgroups, kWarpgroups) / kWarpgroups + kHandOver + width_ * kHandOverPerToken);
   }
 
   /// Every SM gets the same memory bandwidth. Where a few SMs have one block more, those finish alone, at their own
@@ -136,7 +151,8 @@ class Estimate {
            (occupancy_.starts_early ? 0 : decoder_.cold) + (schedule_.multicast ? costs_.multicast : 0) +
            decoder_.block * partition_.clusters() * partition_.blocks_per_item() +
            std::max(in_flight - costs_.fair_bytes, 0.0) * costs_.per_unfair_byte +
-           std::min<double>(schedule_.stages, tiles()) * occupancy_.at_once * consumers_ * costs_.filling_a_stage;
+           std::min<double>(is_relay_ ? cuda::kRelayStages : schedule_.stages, tiles()) * occupancy_.at_once *
+               consumers_ * costs_.filling_a_stage;
   }
 
   [[nodiscard]] double reduction() const {
@@ -159,9 +175,11 @@ class Estimate {
   const double speed_ = problem_.gpu.clock_megahertz / FittedCosts::kMegahertz;
   const LaunchConfig config_ = configure_launch(problem_.matrix, problem_.tokens, 0, schedule_);
   const cuda::Partition& partition_ = config_.partition;
-  const Occupancy occupancy_ = occupancy_of(problem_.matrix, config_, schedule_, problem_.gpu);
-  const DecoderCosts& decoder_ =
-      multiplied_layout(problem_.matrix.layout, schedule_.pipeline) == Layout::huffman ? costs_.huffman : costs_.light;
+  const Layout layout_ = multiplied_layout(problem_.matrix.layout, schedule_.pipeline);
+  const bool is_relay_ = cuda::takes_relay(layout_, schedule_, partition_, problem_.gpu);
+  const Occupancy occupancy_ =
+      is_relay_ ? Occupancy{1, 1, 1, false, 0} : occupancy_of(problem_.matrix, config_, schedule_, problem_.gpu);
+  const DecoderCosts& decoder_ = layout_ == Layout::huffman ? costs_.huffman : costs_.light;
   const int column_tiles_ = geometry_of(problem_.matrix).column_tiles();
   const double consumers_ = partition_.consumers;
   const double width_ = schedule_.tile_tokens;

@@ -25,9 +25,9 @@ bool fit_rings(const GemmProblem& problem, Schedule& schedule) {
   return true;
 }
 
-/// Estimates the time if the routing gives this many tiles of tokens. The constants are microseconds, fitted on an
-/// H200.
-double microseconds_for(const GemmProblem& problem, const Schedule& schedule, double token_tiles) {
+/// Estimates the time if the routing gives tokens to this many experts, in this many tiles. The constants were fitted
+/// on an H200.
+double microseconds_for(const GemmProblem& problem, const Schedule& schedule, double used_experts, double token_tiles) {
   const auto& [experts, tokens, gpu, groups, parts] = problem;
   const int consumers = schedule.tile_rows / kTileRows;
   // A wide tile multiplies only as many tokens as it has, in steps.
@@ -42,7 +42,7 @@ double microseconds_for(const GemmProblem& problem, const Schedule& schedule, do
   const double rounds = std::ceil(items_on_an_sm);
   const double computing = rounds * item * 1980 / gpu.clock_megahertz;
   // In a last round that leaves SMs idle, the others cannot use all the bandwidth.
-  const double bytes = static_cast<double>(experts.packed_bytes) * std::min(token_tiles / groups, 1.0);
+  const double bytes = static_cast<double>(experts.packed_bytes) * used_experts / groups;
   const double memory = bytes / (gpu.memory_gigabytes_per_second * 925.0) * (0.72 + 0.28 * rounds / items_on_an_sm);
   return std::sqrt(std::hypot(computing * computing, memory * memory));
 }
@@ -52,11 +52,13 @@ double microseconds_for(const GemmProblem& problem, const Schedule& schedule, do
 double cost_of(const GemmProblem& problem, const Schedule& schedule) {
   const auto tokens = static_cast<double>(problem.tokens);
   const double average = tokens / problem.groups;
-  const double even =
-      std::min<double>(tokens, problem.groups) * std::ceil((average + std::sqrt(average)) / schedule.tile_tokens);
+  const double even_experts = std::min<double>(tokens, problem.groups);
+  const double even_tiles = even_experts * std::ceil((average + std::sqrt(average)) / schedule.tile_tokens);
   const double has_more = average / (1 + average);
-  const double uneven = std::ceil(problem.groups * has_more / (1 - std::pow(has_more, schedule.tile_tokens)));
-  return microseconds_for(problem, schedule, even) + microseconds_for(problem, schedule, uneven);
+  const double uneven_experts = problem.groups * has_more;
+  const double uneven_tiles = std::ceil(uneven_experts / (1 - std::pow(has_more, schedule.tile_tokens)));
+  return microseconds_for(problem, schedule, even_experts, even_tiles) +
+         microseconds_for(problem, schedule, uneven_experts, uneven_tiles);
 }
 
 /// Split-K pays only for a few small experts, which would leave many SMs idle.
