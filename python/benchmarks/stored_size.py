@@ -1,4 +1,4 @@
-"""The memory that weights of other types than BF16 take in the stored form, index included. It needs no GPU.
+"""The memory that weights of other types than BF16 take in the `stored` layout, index included. It needs no GPU.
 
 The model's matrices should be F32, so that every type uses all its bits. FP8 is scaled to fill its range for each
 matrix, as quantisers do, or cast as it is, as diffusers does.

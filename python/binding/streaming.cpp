@@ -1,4 +1,4 @@
-// Values in the stored form, and the streamer that gets weights ready before their turn.
+// Values in the `stored` layout, and the streamer that gets weights ready before their turn.
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -35,7 +35,6 @@ void bind_stored_values(nb::module_& module) {
       .def_prop_ro("layout", [](const StoredInfo& /*info*/) { return "stored"; })
       .def_ro("original_bytes", &StoredInfo::original_bytes)
       .def_ro("packed_bytes", &StoredInfo::packed_bytes)
-      .def_ro("scratch_bytes", &StoredInfo::scratch_bytes)
       .def_prop_ro("is_worth_packing", [](const StoredInfo& info) {
         // The same margin as for a BF16 matrix of this size.
         return worth_packing(
@@ -44,18 +43,17 @@ void bind_stored_values(nb::module_& module) {
   module.def(
       "encode_stored",
       [](Address values, std::size_t bytes, int value_bytes, const std::function<Address(std::size_t)>& allocate,
-         int threads) {
+         const Queue& queue) {
         const auto allocator = [&](std::size_t size) { return pointer_at<std::byte>(allocate(size)); };
-        return encode_stored(span_at(values, bytes), value_bytes, allocator, threads).info;
+        return encode_stored(span_at(values, bytes), value_bytes, allocator, queue).info;
       },
-      "values"_a, "size_bytes"_a, "value_bytes"_a, "allocate"_a, "threads"_a, WithoutGil());
+      "values"_a, "size_bytes"_a, "value_bytes"_a, "allocate"_a, "queue"_a, WithoutGil());
   module.def(
       "decode_stored",
-      [](const StoredInfo& info, Address packed, Address out, Address scratch, const Queue& queue) {
-        decode_stored({info, pointer_at<const std::byte>(packed)}, pointer_at<std::byte>(out),
-                      pointer_at<std::byte>(scratch), queue);
+      [](const StoredInfo& info, Address packed, Address out, const Queue& queue) {
+        decode_stored({info, pointer_at<const std::byte>(packed)}, pointer_at<std::byte>(out), queue);
       },
-      "info"_a, "packed"_a, "out"_a, "scratch"_a, "queue"_a, WithoutGil());
+      "info"_a, "packed"_a, "out"_a, "queue"_a, WithoutGil());
 }
 
 }  // namespace

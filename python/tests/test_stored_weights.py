@@ -1,4 +1,4 @@
-"""Weights of other types, and convolutions, in the stored form. PyTorch computes with them, so every bit must agree."""
+"""Weights of other types, and convolutions, in the `stored` layout. PyTorch computes with them, so all bits agree."""
 
 import copy
 import io
@@ -47,7 +47,7 @@ def test_every_pattern_comes_back(device, dtype, count):
     ("dtype", "most"), [(torch.float16, 0.865), (torch.float8_e4m3fn, 0.84), (torch.float32, 0.85)]
 )
 def test_ordinary_weights_shrink(dtype, most):
-    values = (torch.randn(512, 512) * (30 if dtype.itemsize == 1 else 0.02)).to(dtype)
+    values = (torch.randn(1024, 1024) * (30 if dtype.itemsize == 1 else 0.02)).to(dtype)
     assert 0.75 * values.nbytes < pack(values, "stored").nbytes < most * values.nbytes
 
 

@@ -136,8 +136,7 @@ std::int64_t copying_ring_bytes(std::span<const MatrixSizes> matrices) {
 }
 
 std::int64_t decoding_ring_bytes(std::span<const MatrixSizes> matrices, std::int64_t room_bytes) {
-  // A slot has the values and their scratch, which is at most about as large.
-  const auto slot_of = [](const MatrixSizes& matrix) { return matrix.is_streamed ? 0 : 2 * matrix.decoded_bytes; };
+  const auto slot_of = [](const MatrixSizes& matrix) { return matrix.is_streamed ? 0 : matrix.decoded_bytes; };
   std::int64_t saving = 0;
   for (const MatrixSizes& matrix : matrices)
     saving += slot_of(matrix) > 0 ? matrix.decoded_bytes - least_of(matrix) : 0;

@@ -20,7 +20,7 @@ struct MatrixSizes {
   std::int64_t huffman_bytes = 0;
   bool is_multiplied = true;  ///< This is false for an embedding that is only looked up.
   bool is_routed = false;     ///< It is a stack of experts, of which a product reads only some.
-  /// Values in the stored form have their one size in both fields above, and their original size here. Others have 0.
+  /// Values in the `stored` layout have their one size in both fields above, and their original size here. Others have 0.
   std::int64_t decoded_bytes = 0;
   bool is_streamed = false;  ///< It is settled that this one stays in host memory.
 };

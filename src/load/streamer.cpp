@@ -44,10 +44,6 @@ bool is_being_captured([[maybe_unused]] const Queue& queue) {
   return false;
 }
 
-std::size_t scratch_offset(const StoredInfo& info) {
-  return round_up<std::size_t>(info.original_bytes, kSlotAlignment);
-}
-
 }  // namespace
 
 struct Streamer::State {
@@ -115,11 +111,8 @@ StreamedWeight::StreamedWeight(std::shared_ptr<Streamer> streamer, std::span<con
 
 StreamedWeight::StreamedWeight(std::shared_ptr<Streamer> streamer, const StoredView& values, const Queue& queue)
     : StreamedWeight(
-          std::move(streamer), scratch_offset(values.info) + (queue.device.is_cuda() ? values.info.scratch_bytes : 0),
-          [values](std::byte* slot, const Queue& on) {
-            decode_stored(values, slot, slot + scratch_offset(values.info), on);
-          },
-          queue) {}
+          std::move(streamer), values.info.original_bytes,
+          [values](std::byte* slot, const Queue& on) { decode_stored(values, slot, on); }, queue) {}
 
 StreamedWeight::~StreamedWeight() {
   Streamer::State& state = *streamer_->state_;

@@ -1,11 +1,11 @@
-// Getting weights ready before their turn: copying them from the host, or decoding them from the stored form.
+// Getting weights ready before their turn: copying them from the host, or decoding them from the `stored` layout.
 #pragma once
 
 #include <functional>
 #include <memory>
 #include <span>
 
-#include "storage/cuda/stored_values.hpp"
+#include "weights/stored/stored_values.hpp"
 #include "welter/device.hpp"
 
 #pragma GCC visibility push(default)
@@ -34,7 +34,7 @@ class StreamedWeight {
  public:
   /// The slot gets a copy of `bytes`, which should be pinned host memory.
   StreamedWeight(std::shared_ptr<Streamer> streamer, std::span<const std::byte> bytes, const Queue& queue);
-  /// The slot starts with the decoded values.
+  /// The slot gets the decoded values.
   StreamedWeight(std::shared_ptr<Streamer> streamer, const StoredView& values, const Queue& queue);
   ~StreamedWeight();
   StreamedWeight(const StreamedWeight&) = delete;

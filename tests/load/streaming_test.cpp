@@ -6,7 +6,6 @@
 #include "load/forecast.hpp"
 #include "load/ring.hpp"
 #include "load/streamed_linear.hpp"
-#include "storage/cuda/stored_index.hpp"
 #include "support/floats.hpp"
 #include "support/matrices.hpp"
 #include "welter/error.hpp"
@@ -129,51 +128,30 @@ TEST(ChooseStreamed, TakesEmbeddingsFirstAndSpreadsTheRestButKeepsAHead) {
   for (int at = 0; at < 42; ++at) EXPECT_EQ(is_streamed[at], at == 0 || (at % 4 == 1 && at != 41)) << at;
 }
 
-/// What a GPU's three kernels do. The buffers have no slack, so a sanitizer sees any overrun.
-ByteVector decode_as_kernels(const StoredView& values) {
-  ByteVector original(values.info.original_bytes);
-  const Buffer scratch(values.info.scratch_bytes, Device::cpu());
-  std::ranges::fill(scratch.span(), std::byte{0xab});
-  const std::uint32_t chunk_bytes = cuda::kRestingChunkValues * values.info.value_bytes;
-  const cuda::RestingValues resting{reinterpret_cast<const std::uint8_t*>(values.data), scratch.as<std::uint8_t>(),
-                                    reinterpret_cast<std::uint8_t*>(original.data()), chunk_bytes,
-                                    ceil_div<std::uint32_t>(original.size(), chunk_bytes)};
-  for (std::uint32_t index = 0; index < resting.chunks; ++index) {
-    for (std::uint32_t word = 0; word < cuda::kMapWords; ++word) cuda::describe_chunk(resting, index, word);
-  }
-  const std::span chunks(scratch.as<cuda::StoredChunk>(), resting.chunks);
-  for (const cuda::StoredChunk& chunk : chunks) {
-    for (int plane = 0; plane <= codec::kMaxTailPlanes; ++plane) {
-      cuda::stored::WarpMemory memory = {};
-      EXPECT_TRUE(chunk.map.planes[plane].level_count == 0 ||
-                  cuda::stored::PlaneDecoder(chunk, plane, memory).decode());
-    }
-  }
-  for (const cuda::StoredChunk& chunk : chunks) {
-    // A launch has a thread for each column, and fewer than the kernel strides by.
-    constexpr std::uint32_t kThreads = cuda::kRestingChunkValues / codec::kGroupRows;
-    for (std::uint32_t thread = 0; thread < kThreads; ++thread) cuda::stored::join_values(chunk, thread, 4 * kThreads);
-  }
-  return original;
-}
-
 using Streaming = OnEachDevice;
 
 TEST_P(Streaming, DecodesStoredValuesOfAnyKindThroughARingOfAnySize) {
   std::mt19937_64 random(1);
   std::vector<ByteVector> originals;
-  std::deque<OnQueue<std::byte>> packed;
+  std::deque<Buffer> packed;
   std::vector<StoredView> views;
   for (std::uint64_t seed = 0; seed < 18; ++seed) {
     const int value_bytes = 1 << seed % 3;
     const std::size_t count =
         std::array{1 + random() % 511, 32768 + random() % 512, 1 + random() % 80'000}[seed / 3 % 3];
     const ByteVector& original = originals.emplace_back(odd_floats(count * value_bytes, value_bytes, seed));
-    Buffer bytes;
-    const auto allocate = [&](std::size_t size) { return (bytes = Buffer(size, Device::cpu())).data(); };
-    const StoredView view = encode_stored(original, value_bytes, allocate, 2);
-    EXPECT_TRUE(decode_as_kernels(view) == original) << "seed " << seed;
-    views.push_back({view.info, packed.emplace_back(ByteVector(view.data, view.data + bytes.size()), queue).data()});
+    const auto encoded = [&](const Queue& on, Buffer& bytes) {
+      const OnQueue values(original, on);
+      const auto allocate = [&](std::size_t size) { return (bytes = Buffer(size, on.device)).data(); };
+      return encode_stored({values.data(), original.size()}, value_bytes, allocate, on);
+    };
+    views.push_back(encoded(queue, packed.emplace_back()));
+    Buffer on_cpu;
+    encoded({}, on_cpu);
+    ByteVector bytes(packed.back().size());
+    copy_bytes(packed.back().span(), bytes.data(), queue);
+    synchronize(queue);
+    EXPECT_TRUE(std::ranges::equal(bytes, on_cpu.span())) << "seed " << seed;
   }
   for (const std::size_t ring_bytes : {0, 100'000, 3'000'000}) {
     const Buffer ring(ring_bytes, queue.device);

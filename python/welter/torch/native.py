@@ -2,11 +2,15 @@
 
 import functools
 import warnings
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from welter import _core
+
+Info = TypeVar("Info")
 
 
 def cuda_index(device: torch.device) -> int:
@@ -33,18 +37,26 @@ def scheduler_on(cuda_index: int) -> _core.Scheduler:
     return scheduler
 
 
-def encode(weight: Tensor, layout: str) -> tuple[Tensor, _core.MatrixInfo]:
-    """Packs a BF16 matrix on the device that holds it."""
-    weight = weight.contiguous()
+def with_allocator(
+    pack: Callable[[Callable[[int], int], _core.Queue], Info], device: torch.device
+) -> tuple[Tensor, Info]:
+    """Calls a native encoder with an allocator and a queue, and returns what it allocated and what it returned."""
     allocations: list[Tensor] = []
 
     def allocate(size_bytes: int) -> int:
-        allocations.append(torch.empty(size_bytes, dtype=torch.uint8, device=weight.device))
+        allocations.append(torch.empty(size_bytes, dtype=torch.uint8, device=device))
         return allocations[-1].data_ptr()
 
-    out_features, in_features = weight.shape
-    info = _core.encode(weight.data_ptr(), out_features, in_features, layout, allocate, queue_on(weight.device))
+    info = pack(allocate, queue_on(device))
     return allocations[-1], info
+
+
+def encode(weight: Tensor, layout: str) -> tuple[Tensor, _core.MatrixInfo]:
+    """Packs a BF16 matrix on the device that holds it."""
+    weight = weight.contiguous()
+    out_features, in_features = weight.shape
+    pack = functools.partial(_core.encode, weight.data_ptr(), out_features, in_features, layout)
+    return with_allocator(pack, weight.device)
 
 
 def measure(weight: Tensor, layout: str) -> _core.MatrixInfo:

@@ -1,6 +1,7 @@
 """Weights that no kernel of ours multiplies by: they are decoded for each use, and PyTorch does the rest."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from welter.torch.files import StoredTensor
 from welter.torch.streaming import Route, Supply
 
 LAYOUT = "stored"
+_ALIGNMENT_BYTES = 16
 
 
 def can_store(dtype: torch.dtype) -> bool:
@@ -20,20 +22,15 @@ def can_store(dtype: torch.dtype) -> bool:
 
 
 def encode(values: Tensor) -> tuple[Tensor, _core.StoredInfo]:
-    """Packs a contiguous tensor on the host, and returns the bytes on the tensor's device."""
-    on_host = values.cpu()
-    allocations: list[Tensor] = []
-
-    def allocate(size_bytes: int) -> int:
-        allocations.append(torch.empty(size_bytes, dtype=torch.uint8, device="cpu"))
-        return allocations[-1].data_ptr()
-
-    info = _core.encode_stored(on_host.data_ptr(), on_host.nbytes, on_host.itemsize, allocate, torch.get_num_threads())
-    return allocations[-1].to(values.device), info
+    """Packs a contiguous tensor on the device that holds it."""
+    values = values.clone() if values.data_ptr() % _ALIGNMENT_BYTES else values
+    return native.with_allocator(
+        functools.partial(_core.encode_stored, values.data_ptr(), values.nbytes, values.itemsize), values.device
+    )
 
 
 class StoredValues:
-    """Values of any float type in the stored form. They decode to one row."""
+    """Values of any float type in the `stored` layout. They decode to one row."""
 
     def __init__(self, packed: Tensor, info: _core.StoredInfo, dtype: torch.dtype, route: Route | None) -> None:
         self.address, self.info, self.dtype, self.route = packed.data_ptr(), info, dtype, route
@@ -55,12 +52,11 @@ class StoredValues:
             yield values
         else:
             with self.supply.slot() as slot:
-                yield slot[: self.info.original_bytes].view(self.dtype).unsqueeze(0)
+                yield slot.view(self.dtype).unsqueeze(0)
 
     def _decode_from(self, address: int) -> Tensor:
         values = torch.empty(1, self.info.original_bytes // self.dtype.itemsize, dtype=self.dtype, device=self.device)
-        scratch = values.new_empty(self.info.scratch_bytes if values.is_cuda else 0, dtype=torch.uint8)
-        _core.decode_stored(self.info, address, values.data_ptr(), scratch.data_ptr(), native.queue_on(self.device))
+        _core.decode_stored(self.info, address, values.data_ptr(), native.queue_on(self.device))
         return values
 
 

@@ -22,10 +22,6 @@ __global__ void __launch_bounds__(kJoinThreads) join_chunks(const StoredChunk* c
   stored::join_values(chunks[blockIdx.x], blockIdx.y * kJoinThreads + threadIdx.x, kJoinBlocksPerChunk * kJoinThreads);
 }
 
-__global__ void __launch_bounds__(kMaskWords * 32) describe_chunks(RestingValues values) {
-  if (threadIdx.x < kMapWords) describe_chunk(values, blockIdx.x, threadIdx.x);
-}
-
 template <stored::Pass kPass>
 __global__ void __launch_bounds__(kTileWarps* stored::kThreads)
     pass_over_tiles(const StoredDifferences* chunks, int* is_damaged) {
@@ -42,18 +38,6 @@ void decode_stored_chunks(const StoredChunk* chunks, unsigned count, unsigned fl
                           const Queue& queue) {
   launch(decode_streams, {dim3(count, 1 + codec::kMaxTailPlanes), stored::kThreads}, queue, chunks, is_damaged);
   if (float_chunks > 0) launch(join_chunks, {dim3(float_chunks, kJoinBlocksPerChunk), kJoinThreads}, queue, chunks);
-}
-
-void decode_resting(const RestingValues& values, const Queue& queue) {
-  // So many blocks have a thread for each column of a chunk, and for each byte that follows its last group.
-  constexpr unsigned kJoinBlocks = kRestingChunkValues / codec::kGroupRows / kJoinThreads;
-  static_assert(kJoinBlocks <= kJoinBlocksPerChunk && kJoinBlocks * kJoinThreads >= 4 * codec::kGroupValues);
-  auto* chunks = reinterpret_cast<StoredChunk*>(values.scratch);
-  // These bytes never left memory, so nobody reads the flag for damage. It lies behind the descriptions.
-  int* is_damaged = reinterpret_cast<int*>(chunks + values.chunks);
-  launch(describe_chunks, {dim3(values.chunks), kMaskWords * 32}, queue, values);
-  launch(decode_streams, {dim3(values.chunks, 1 + codec::kMaxTailPlanes), stored::kThreads}, queue, chunks, is_damaged);
-  launch(join_chunks, {dim3(values.chunks, kJoinBlocks), kJoinThreads}, queue, chunks);
 }
 
 void apply_differences(const StoredDifferences* chunks, unsigned count, int* is_damaged, const Queue& queue) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "storage/cuda/stored_differences.hpp"
-#include "storage/cuda/stored_index.hpp"
 #include "storage/cuda/stored_warp.hpp"
 #include "welter/device.hpp"
 
@@ -14,8 +13,5 @@ void decode_stored_chunks(const StoredChunk* chunks, unsigned count, unsigned fl
 
 /// Enqueues the step after that, which turns each chunk's base into its values. No two chunks may share an output.
 void apply_differences(const StoredDifferences* chunks, unsigned count, int* is_damaged, const Queue& queue);
-
-/// Enqueues the decoding of values that rest in device memory.
-void decode_resting(const RestingValues& values, const Queue& queue);
 
 }  // namespace welter::cuda

@@ -4,6 +4,8 @@
 #include <limits>
 #include <numeric>
 
+#include "base/prefix_code.hpp"
+
 namespace welter::layout {
 namespace {
 
@@ -14,39 +16,6 @@ constexpr int kMinTableBits = 8;
 /// A patch also stalls a whole warpgroup. Pricing it higher leaves a third as many, and costs 0.02 bits a weight. A
 /// small matrix keeps the true price, since its table already costs that much.
 std::uint64_t patch_price(std::uint64_t quads) { return quads >= 1 << 22 ? 200 : kPatchBits; }
-
-/// Finds optimal lengths of at most `limit` bits by package-merge. `counts` has 2 to 2^limit entries in ascending
-/// order.
-std::vector<int> limited_lengths(std::span<const std::uint64_t> counts, int limit) {
-  std::vector<std::vector<bool>> is_leaf(limit);
-  std::vector<std::uint64_t> deeper;
-  std::vector<std::uint64_t> merged;
-  for (auto& level : is_leaf) {
-    std::size_t leaf = 0;
-    std::size_t pair = 0;
-    merged.clear();
-    while (leaf < counts.size() || pair + 1 < deeper.size()) {
-      const bool take_leaf =
-          pair + 1 >= deeper.size() || (leaf < counts.size() && counts[leaf] <= deeper[pair] + deeper[pair + 1]);
-      merged.push_back(take_leaf ? counts[leaf] : deeper[pair] + deeper[pair + 1]);
-      level.push_back(take_leaf);
-      if (take_leaf) {
-        ++leaf;
-      } else {
-        pair += 2;
-      }
-    }
-    deeper.swap(merged);
-  }
-  std::vector<int> lengths(counts.size());
-  auto chosen = static_cast<std::ptrdiff_t>(2 * counts.size() - 2);
-  for (auto level = is_leaf.rbegin(); level != is_leaf.rend(); ++level) {
-    const auto leaves = std::count(level->begin(), level->begin() + chosen, true);
-    std::for_each_n(lengths.begin(), leaves, [](int& length) { ++length; });
-    chosen = 2 * (chosen - leaves);
-  }
-  return lengths;
-}
 
 /// A choice of which symbols get codewords, and of how long.
 struct Candidate {
@@ -61,7 +30,7 @@ Candidate evaluate(std::span<const std::uint64_t> symbol_counts, std::uint64_t q
   std::vector<std::uint64_t> counts(symbols.size());
   std::ranges::transform(symbols, counts.begin(), [&](Word symbol) { return symbol_counts[symbol]; });
   std::ranges::sort(counts);
-  Candidate candidate{table_bits, symbols, limited_lengths(counts, table_bits)};
+  Candidate candidate{table_bits, symbols, limited_code_lengths(counts, table_bits)};
   const std::uint64_t uncoded = quads - std::reduce(counts.begin(), counts.end());
   candidate.total_bits = std::inner_product(counts.begin(), counts.end(), candidate.lengths.begin(), std::uint64_t{0}) +
                          uncoded * (patch_price(quads) + table_bits) + (std::uint64_t{32} << table_bits);
@@ -113,16 +82,13 @@ Codebook build_codebook(std::span<const std::uint64_t> symbol_counts) {
   std::vector<Word> symbols(chosen.symbols.begin(), chosen.symbols.end());
   std::ranges::stable_sort(symbols, {}, [&](Word symbol) { return symbol_counts[symbol]; });
 
-  // Assigns canonical codewords, shortest first. `used` counts the entries of the table that are taken so far.
   std::vector<Codeword> own(kSymbols);
   std::vector<Word> table(std::size_t{1} << chosen.table_bits);
-  Word used = 0;
+  const std::vector<Word> bits = canonical_codewords(chosen.lengths);
   for (std::size_t index = symbols.size(); index-- > 0;) {
     const int length = chosen.lengths[index];
-    const Codeword codeword{reversed(used << (32 - chosen.table_bits)), static_cast<Word>(length),
-                            ranks_of(symbols[index])};
+    const Codeword codeword{bits[index], static_cast<Word>(length), ranks_of(symbols[index])};
     own[symbols[index]] = codeword;
-    used += 1U << (chosen.table_bits - length);
     for (std::size_t entry = codeword.bits; entry < table.size(); entry += std::size_t{1} << length) {
       table[entry] = Word{codeword.ranks} << 16 | codeword.length;
     }
