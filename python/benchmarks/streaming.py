@@ -1,7 +1,8 @@
 """A step of FLUX.1's transformer at 1024 x 1024, with synthetic weights: resident, streamed, and under a budget.
 
 The controls are the uncompressed model, resident and in each of diffusers' ways of offloading on a stream. FP8 is
-diffusers' layerwise casting, which computes in BF16. `--tiny` runs the same code on a small model, on any device.
+diffusers' layerwise casting, which computes in BF16. Welter runs with `exact=True`, so its latents must have the
+resident model's bits. `--tiny` runs the same code on a small model, on any device.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from harness import Row, report, save
 from welter.torch.storage import pinned_bytes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.float8_e4m3fn}
+TYPES = {"fp16": torch.float16, "fp8": torch.float8_e4m3fn, "bf16": torch.bfloat16}
 TINY = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 2, "joint_attention_dim": 256}
 ALIGNMENT_BYTES = 4096
 
@@ -55,10 +56,9 @@ def contenders(budget: str) -> dict[str, Callable[[Any], object]]:
         "resident": lambda model: None,
         "diffusers-blocks": lambda model: offload_groups(model, offload_type="block_level", num_blocks_per_group=1),
         "diffusers-leaves": lambda model: offload_groups(model, offload_type="leaf_level"),
-        "packed": lambda model: wt.compress(model, all_weights=True),
-        "streamed": lambda model: wt.compress(model, offload=True),
-        "streamed-exact": lambda model: wt.compress(model, exact=True, offload=True),
-        "budget": lambda model: wt.compress(model, memory=budget, offload=True),
+        "streamed": lambda model: wt.compress(model, exact=True, offload=True),
+        "packed": lambda model: wt.compress(model, exact=True, all_weights=True),
+        "budget": lambda model: wt.compress(model, exact=True, memory=budget, offload=True),
     }
 
 
@@ -136,9 +136,12 @@ def measure(dtype: torch.dtype, prepare: Callable[[Any], object], arguments: Any
         times.append(now())
     storages = {each._storage for each in model.parameters() if isinstance(each, wt.PackedTensor)}
     streamed_bytes = sum(each.nbytes for each in storages if each.is_streamed)
+    if DEVICE.type == "cuda":  # diffusers' own weights.
+        streamed_bytes += sum(each.nbytes for each in model.parameters() if each.is_cpu)
     ring_bytes = sum(feed.ring_bytes for feed in {each.route.feed for each in storages if each.route})
     row |= {
         "milliseconds": round(1000 * statistics.median(b - a for a, b in itertools.pairwise(times)), 1),
+        "range": [round(1000 * pick(b - a for a, b in itertools.pairwise(times)), 1) for pick in (min, max)],
         "weight_bytes": wt.weight_bytes(model) - streamed_bytes + ring_bytes,
         "streamed_bytes": streamed_bytes,
         "ring_bytes": ring_bytes,
@@ -161,29 +164,25 @@ def main() -> None:
     arguments = parser.parse_args()
     rows: list[Row] = []
     bus = bus_bytes_per_second()
-    for name in arguments.types:
-        found: dict[str, Any] = {}
-        for contender, prepare in contenders(arguments.budget or ("4MB" if arguments.tiny else "16GiB")).items():
-            if contender != "resident" and contender not in (arguments.only or [contender]):
-                continue
-            if contender == "streamed-exact" and name != "bf16":  # Other types are always exact.
-                continue
-            found[contender], latents = measure(TYPES[name], prepare, arguments)
-            gc.collect()
-            row, resident = found[contender], found["resident"]
-            if contender == "resident":
-                expected = latents
-                assert expected.isfinite().all()
-            offloaded = [each["milliseconds"] for key, each in found.items() if key.startswith("diffusers")]
-            compared = {
-                "transfer_milliseconds": round(1000 * row["streamed_bytes"] / bus, 1),
-                "memory_of_resident": round(row["weight_bytes"] / resident["weight_bytes"], 3),
-                "speed_of_resident": round(resident["milliseconds"] / row["milliseconds"], 3),
-                "speed_of_diffusers": round(min(offloaded) / row["milliseconds"], 3) if offloaded else None,
-                "same_bits": torch.equal(latents.view(torch.uint8), expected.view(torch.uint8)),
-            }
-            report(rows, {"type": name, "contender": contender} | row | compared)
-            save(rows, arguments.output)
+    ways = contenders(arguments.budget or ("4MB" if arguments.tiny else "16GiB"))
+    expected: dict[str, torch.Tensor] = {}
+    for contender, name in itertools.product(ways, arguments.types):
+        if contender not in ["resident", *(arguments.only or ways)]:
+            continue
+        row, latents = measure(TYPES[name], ways[contender], arguments)
+        gc.collect()
+        assert expected.setdefault(name, latents).isfinite().all()
+        own = [each for each in rows if each["type"] == name] + [row := {"type": name, "contender": contender} | row]
+        offloaded = [each["milliseconds"] for each in own if each["contender"].startswith("diffusers")]
+        compared = {
+            "transfer_milliseconds": round(1000 * row["streamed_bytes"] / bus, 1),
+            "memory_of_resident": round(row["weight_bytes"] / own[0]["weight_bytes"], 3),
+            "speed_of_resident": round(own[0]["milliseconds"] / row["milliseconds"], 3),
+            "speed_of_diffusers": round(min(offloaded) / row["milliseconds"], 3) if offloaded else None,
+            "same_bits": torch.equal(latents.view(torch.uint8), expected[name].view(torch.uint8)),
+        }
+        report(rows, row | compared)
+        save(rows, arguments.output)
 
 
 if __name__ == "__main__":
