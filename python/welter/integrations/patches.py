@@ -218,24 +218,28 @@ def _teach_layerwise_casting(module: Any) -> None:
     """diffusers casts an FP8 layer up for each call and then down again, which would leave it unpacked."""
 
     def cast_up(original: Any, hook: Any, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        hook.packed = [
-            (part._parameters, name, weight)
-            for part in layer.modules()
-            for name, weight in part._parameters.items()
-            if isinstance(weight, PackedTensor) and weight.dtype == hook.storage_dtype
-        ]
-        for parameters, name, weight in hook.packed:
-            parameters[name] = nn.Parameter(weight.cast(hook.compute_dtype), weight.trainable)
-        return original(hook, layer, *args, **kwargs)
+        held = [(part._parameters, *each) for part in layer.modules() for each in part._parameters.items()]
+        held = [(parameters, name, weight) for parameters, name, weight in held if weight is not None]
+        narrow = [(parameters, name, weight) for parameters, name, weight in held if weight.dtype == hook.storage_dtype]
+        packed = [(parameters, name, weight) for parameters, name, weight in narrow if isinstance(weight, PackedTensor)]
+        # diffusers' two calls of `Module.to` take much of Python's time, so in inference a plain layer skips them.
+        is_plain = len(narrow) == len(held) and not (layer._modules or layer._buffers or torch.is_grad_enabled())
+        hook.is_bypassed = bool(packed) and is_plain
+        hook.kept = narrow if hook.is_bypassed else packed
+        for parameters, name, weight in hook.kept:
+            is_packed = isinstance(weight, PackedTensor)
+            values = weight.cast(hook.compute_dtype) if is_packed else weight.to(hook.compute_dtype)
+            parameters[name] = nn.Parameter(values, weight.trainable if is_packed else weight.requires_grad)
+        return (args, kwargs) if hook.is_bypassed else original(hook, layer, *args, **kwargs)
 
     def put_back(original: Any, hook: Any, layer: nn.Module, output: Any) -> Any:
-        packed = vars(hook).pop("packed", ())
-        for parameters, name, _ in packed:
+        kept = vars(hook).pop("kept", ())
+        for parameters, name, _ in kept:
             parameters[name] = None  # So that diffusers has nothing to cast down.
         try:
-            return original(hook, layer, output)
+            return output if vars(hook).pop("is_bypassed", False) else original(hook, layer, output)
         finally:
-            for parameters, name, weight in packed:
+            for parameters, name, weight in kept:
                 parameters[name] = weight
 
     _wrap(module.LayerwiseCastingHook, "pre_forward", cast_up)
