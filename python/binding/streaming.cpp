@@ -1,4 +1,4 @@
-// Values in the `stored` layout, and the streamer that gets weights ready before their turn.
+// Values in the `stored` layout, and the streamer that copies weights before their turn.
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -8,6 +8,7 @@
 #include "binding.hpp"
 #include "load/budget.hpp"
 #include "load/streamer.hpp"
+#include "weights/stored/stored_values.hpp"
 
 namespace welter::python {
 namespace {
@@ -20,12 +21,12 @@ struct OwningWeight {
   StreamedWeight weight;
 };
 
-using SizeTuples = std::vector<std::tuple<std::int64_t, std::int64_t, bool, bool, std::int64_t, bool>>;
+using SizeTuples = std::vector<std::tuple<std::int64_t, std::int64_t, bool, bool, bool>>;
 
 std::vector<MatrixSizes> sizes_of(const SizeTuples& matrices) {
   std::vector<MatrixSizes> sizes;
-  for (const auto& [palette, huffman, is_multiplied, is_routed, decoded, is_streamed] : matrices) {
-    sizes.push_back({palette, huffman, is_multiplied, is_routed, decoded, is_streamed});
+  for (const auto& [palette, huffman, is_multiplied, is_routed, is_streamed] : matrices) {
+    sizes.push_back({palette, huffman, is_multiplied, is_routed, is_streamed});
   }
   return sizes;
 }
@@ -65,12 +66,6 @@ void bind_streaming(nb::module_& module) {
       "copying_ring_bytes", [](const SizeTuples& matrices) { return copying_ring_bytes(sizes_of(matrices)); },
       "matrices"_a);
   module.def(
-      "decoding_ring_bytes",
-      [](const SizeTuples& matrices, std::int64_t room_bytes) {
-        return decoding_ring_bytes(sizes_of(matrices), room_bytes);
-      },
-      "matrices"_a, "room_bytes"_a);
-  module.def(
       "choose_streamed",
       [](const SizeTuples& matrices, std::int64_t other_bytes, std::int64_t budget_bytes) {
         const Offloading chosen = choose_streamed(sizes_of(matrices), other_bytes, budget_bytes);
@@ -88,13 +83,10 @@ void bind_streaming(nb::module_& module) {
       .def(
           "__init__",
           [](OwningWeight* self, const std::shared_ptr<Streamer>& streamer, Address data, std::size_t bytes,
-             const StoredInfo* to_decode, const Queue& queue, const nb::object& owners) {
-            const std::span packed = span_at<const std::byte>(data, bytes);
-            new (self) OwningWeight{owners, to_decode != nullptr
-                                                ? StreamedWeight(streamer, StoredView{*to_decode, packed.data()}, queue)
-                                                : StreamedWeight(streamer, packed, queue)};
+             const Queue& queue, const nb::object& owners) {
+            new (self) OwningWeight{owners, {streamer, span_at<const std::byte>(data, bytes), queue}};
           },
-          "streamer"_a, "data"_a, "size_bytes"_a, "to_decode"_a.none(), "queue"_a, "owners"_a)
+          "streamer"_a, "data"_a, "size_bytes"_a, "queue"_a, "owners"_a)
       .def_prop_ro("slot_bytes", [](const OwningWeight& self) { return self.weight.slot_bytes(); })
       .def(
           "take",

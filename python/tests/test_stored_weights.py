@@ -83,18 +83,14 @@ def test_a_stored_weight_behaves_as_a_packed_one(device):
     assert_same_weights(model, reference)
 
 
-def test_weights_are_decoded_ahead_in_any_order(device):
-    reference = nn.ModuleList(nn.Linear(128, 128) for _ in range(200)).half().to(device)
-    for layer in reference:
-        nn.init.normal_(layer.weight, std=0.02).data.view(torch.int16).bitwise_and_(-64)
-    model, x = wt.compress(copy.deepcopy(reference), all_weights=True), torch.randn(3, 128).to(device, torch.float16)
-    saved_bytes = wt.weight_bytes(reference) - wt.weight_bytes(model)
-    assert 0 < model[0].weight._storage.route.feed.ring_bytes <= saved_bytes / 8
-    kept = model[7].weight.unpack()  # It must not lie in the ring.
-    with torch.no_grad():
-        for index in [*range(200), *torch.randint(200, (100,)).tolist()]:
-            assert_same_bits(model[index](x), reference[index](x))
-    assert_same_bits(kept, reference[7].weight)
+@pytest.mark.parametrize(
+    ("narrow", "wide", "most"), [(torch.bfloat16, torch.half, 0.71), (torch.half, torch.float, 0.45)]
+)
+def test_weights_from_a_narrower_type_shrink_more_even_if_unaligned(device, narrow, wide, most):
+    values = (torch.randn(1 << 19) * 0.02).to(narrow).to(device, wide)[1:]
+    packed = pack(values, "stored")
+    assert packed.nbytes < most * values.nbytes
+    assert_same_bits(packed.unpack(), values)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "mixtral"])

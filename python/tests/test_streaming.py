@@ -57,7 +57,7 @@ def test_any_budget_holds_and_any_order_gives_the_same_bits(device, seed):
 
 
 @torch.no_grad()
-def test_some_weights_are_copied_while_others_are_decoded_ahead(device):
+def test_a_budget_streams_some_fp16_weights_and_keeps_the_others_packed(device):
     reference = stack([32] * 300, torch.float16).to(device)
     for layer in reference:
         layer.weight.view(torch.int16).bitwise_and_(-16)
@@ -65,7 +65,7 @@ def test_some_weights_are_copied_while_others_are_decoded_ahead(device):
         wt.compress(copy.deepcopy(reference), memory="2.5MB", offload=True),
         torch.randn(2, 256).half().to(device),
     )
-    assert len({each.route.feed for each in storages(model)}) == 2 and device_bytes(model) <= 2_500_000
+    assert {each.is_streamed for each in storages(model)} == {True, False} and device_bytes(model) <= 2_500_000
     for ours, theirs in zip(model, reference, strict=True):
         assert_same_bits(ours(x), theirs(x))
 
@@ -233,10 +233,12 @@ def test_a_diffusion_model_is_streamed(device, dtype, tmp_path):
         for each in (model, reference):
             each.enable_layerwise_casting(dtype, torch.bfloat16)
         wt.compress(model, exact=True, memory="1.5MB", offload=True)
+    reference.to(device)
     names, x = streamed_names(model.to(device)), torch.randn(1, 3, 8, 8).to(device, torch.bfloat16)
     assert any(model.get_parameter(name).dtype == dtype and "conv" in name for name in names)
-    for _ in range(2):
-        assert_same_bits(model(x, 3).sample, reference.to(device)(x, 3).sample)
+    for mode in (torch.no_grad, torch.enable_grad, torch.inference_mode):
+        with mode():
+            assert_same_bits(model(x, 3).sample, reference(x, 3).sample)
     assert streamed_names(model) == names
 
 

@@ -58,22 +58,16 @@ std::int64_t choose_evenly(std::span<const MatrixSizes> matrices, std::int64_t e
 /// The GPU reads what it needs of an embedding or of experts straight from the host.
 bool is_copied(const MatrixSizes& matrix) { return matrix.is_multiplied && !matrix.is_routed; }
 
-/// Half of all bytes lie in slots of this size or less. The largest slot, which may be a head's, is no guide.
-template <class Slot>
-std::int64_t typical_slot_bytes(std::span<const MatrixSizes> matrices, const Slot& slot_of) {
+/// Half of all copied bytes lie in slots of this size or less. The largest slot, which may be a head's, is no guide.
+std::int64_t typical_slot_bytes(std::span<const MatrixSizes> matrices) {
   std::vector<std::int64_t> slots(matrices.size());
-  std::ranges::transform(matrices, slots.begin(), slot_of);
+  std::ranges::transform(matrices, slots.begin(),
+                         [](const MatrixSizes& matrix) { return is_copied(matrix) ? least_of(matrix) : 0; });
   std::ranges::sort(slots);
   std::int64_t typical = 0;
   std::int64_t left = std::reduce(slots.begin(), slots.end());
   for (auto slot = slots.begin(); left > 0; left -= 2 * typical) typical = *slot++;
   return round_up<std::int64_t>(typical, kSlotAlignment);
-}
-
-/// Slots of unequal sizes leave gaps, and a ring of under four typical ones then often makes the side stream wait.
-std::int64_t ring_bytes_for(std::int64_t typical_bytes) {
-  constexpr std::int64_t kUsualMostBytes = 384 * kMebibyte;
-  return std::min(4 * typical_bytes, std::max(kUsualMostBytes, 2 * typical_bytes));
 }
 
 }  // namespace
@@ -130,19 +124,10 @@ std::vector<Layout> choose_layouts(std::span<const MatrixSizes> matrices, std::i
 }
 
 std::int64_t copying_ring_bytes(std::span<const MatrixSizes> matrices) {
-  const std::int64_t typical =
-      typical_slot_bytes(matrices, [](const MatrixSizes& matrix) { return is_copied(matrix) ? least_of(matrix) : 0; });
-  return ring_bytes_for(typical);
-}
-
-std::int64_t decoding_ring_bytes(std::span<const MatrixSizes> matrices, std::int64_t room_bytes) {
-  const auto slot_of = [](const MatrixSizes& matrix) { return matrix.is_streamed ? 0 : matrix.decoded_bytes; };
-  std::int64_t saving = 0;
-  for (const MatrixSizes& matrix : matrices)
-    saving += slot_of(matrix) > 0 ? matrix.decoded_bytes - least_of(matrix) : 0;
-  const std::int64_t typical = typical_slot_bytes(matrices, slot_of);
-  const std::int64_t bytes = std::min({ring_bytes_for(typical), saving / 8, room_bytes});
-  return bytes < typical ? 0 : bytes;
+  // Slots of unequal sizes leave gaps, and a ring of under four typical ones then often makes the side stream wait.
+  constexpr std::int64_t kUsualMostBytes = 384 * kMebibyte;
+  const std::int64_t typical = typical_slot_bytes(matrices);
+  return std::min(4 * typical, std::max(kUsualMostBytes, 2 * typical));
 }
 
 std::int64_t host_room_bytes() {
@@ -163,8 +148,7 @@ Offloading choose_streamed(std::span<const MatrixSizes> matrices, std::int64_t o
   const std::int64_t room = budget_bytes - other_bytes;
   const std::int64_t copying_bytes = std::min(copying_ring_bytes(matrices), room);
   const auto reserve_ring = [&] {
-    // Every byte of a ring is one more to stream, so decoding ahead gets only a small part of the budget.
-    result.ring_bytes = copying_bytes + decoding_ring_bytes(matrices, (room - copying_bytes) / 32);
+    result.ring_bytes = copying_bytes;
     excess += result.ring_bytes;
   };
   for (const MatrixSizes& matrix : matrices) {

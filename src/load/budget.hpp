@@ -20,9 +20,7 @@ struct MatrixSizes {
   std::int64_t huffman_bytes = 0;
   bool is_multiplied = true;  ///< This is false for an embedding that is only looked up.
   bool is_routed = false;     ///< It is a stack of experts, of which a product reads only some.
-  /// Values in the `stored` layout have their one size in both fields above, and their original size here. Others have 0.
-  std::int64_t decoded_bytes = 0;
-  bool is_streamed = false;  ///< It is settled that this one stays in host memory.
+  bool is_streamed = false;   ///< It is settled that this one stays in host memory.
 };
 
 /// What becomes of a matrix that is not `worth_packing`.
@@ -46,20 +44,16 @@ std::vector<Layout> choose_layouts(std::span<const MatrixSizes> matrices, std::i
 /// The size of the ring into which a `Streamer` should copy the streamed ones of these matrices.
 std::int64_t copying_ring_bytes(std::span<const MatrixSizes> matrices);
 
-/// The size of the ring in which a second `Streamer` should decode the stored values that are not streamed. It is at
-/// most `room_bytes` and an eighth of what packing those values saves, and 0 if that is too little for a typical one.
-std::int64_t decoding_ring_bytes(std::span<const MatrixSizes> matrices, std::int64_t room_bytes);
-
 /// What the host could give to streamed weights now: its available memory, within any limit of this container, less
 /// 2 GiB for the rest of the process.
 std::int64_t host_room_bytes();
 
 struct Offloading {
   std::vector<bool> is_streamed;
-  std::int64_t ring_bytes = 0;  ///< For both rings together. It is 0 if nothing is copied.
+  std::int64_t ring_bytes = 0;  ///< It is 0 if nothing is copied.
 };
 
-/// Chooses the matrices that stay in host memory, so that the others in their smaller layout, the rings and
+/// Chooses the matrices that stay in host memory, so that the others in their smaller layout, the ring and
 /// `other_bytes` fit the budget. Those that cost the bus least go first: embeddings, and then experts. The rest are
 /// spread evenly over the order of use, so that resident ones run while they travel. Throws if `other_bytes` cannot
 /// fit.

@@ -24,8 +24,7 @@ std::shared_ptr<void> make_side_stream(Device device) {
 #ifdef WELTER_HAS_CUDA
   const cuda::DeviceGuard guard(device);
   cudaStream_t stream = nullptr;
-  // The high priority lets decoding take its SMs from a product that would fill them all.
-  cuda::check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, -1), "creating a stream");
+  cuda::check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   return cuda::OwnedStream(stream);
 #else
   return nullptr;
@@ -58,21 +57,18 @@ struct Streamer::State {
                             queue.device.cuda_index));
   }
 
-  /// On the CPU the caller's threads do the side queue's work too.
-  static auto filling(const StreamedWeight& weight, int threads) {
-    return [&weight, threads](std::span<std::byte> slot, const Queue& queue) {
-      weight.fill(slot.data(), {queue.device, queue.stream, threads});
-    };
+  static auto filling(const StreamedWeight& weight) {
+    return [&weight](std::span<std::byte> slot, const Queue& queue) { weight.fill(slot.data(), queue); };
   }
 
-  void look_ahead(int threads) {
+  void look_ahead() {
     Forecast::Position at = forecast.position();
     if (ring.slots() > 1) at = {ring.latest(1), ring.latest()};
     if (ring.slots() == 1) at = {at.item, ring.latest()};
     while (ring.slots() < std::min(kMostSlots, weights.size())) {
       at = {at.item, forecast.after(at)};
       const StreamedWeight& weight = *weights.at(at.item);
-      if (!ring.start(at.item, weight.slot_bytes(), filling(weight, threads))) return;
+      if (!ring.start(at.item, weight.slot_bytes(), filling(weight))) return;
     }
   }
 
@@ -91,28 +87,17 @@ Streamer::Streamer(std::span<std::byte> ring, Device device) : state_(std::make_
 
 Streamer::~Streamer() = default;
 
-StreamedWeight::StreamedWeight(std::shared_ptr<Streamer> streamer, std::size_t slot_bytes, Fill fill,
-                               const Queue& queue)
-    : streamer_(std::move(streamer)), slot_bytes_(slot_bytes), fill_(std::move(fill)) {
+StreamedWeight::StreamedWeight(std::shared_ptr<Streamer> streamer, std::span<const std::byte> bytes, const Queue& queue)
+    : streamer_(std::move(streamer)), bytes_(bytes) {
   Streamer::State& state = *streamer_->state_;
   state.require_device(queue);
-  if (slot_bytes > state.ring.bytes() || is_being_captured(queue)) return;
+  if (bytes.size() > state.ring.bytes() || is_being_captured(queue)) return;
   const std::scoped_lock lock(state.mutex);
   state.ring.follow(queue);
   key_ = ++state.last_key;
   state.weights[key_] = this;
   state.forecast.add(key_);
 }
-
-StreamedWeight::StreamedWeight(std::shared_ptr<Streamer> streamer, std::span<const std::byte> bytes, const Queue& queue)
-    : StreamedWeight(
-          std::move(streamer), bytes.size(), [bytes](std::byte* slot, const Queue& on) { copy_bytes(bytes, slot, on); },
-          queue) {}
-
-StreamedWeight::StreamedWeight(std::shared_ptr<Streamer> streamer, const StoredView& values, const Queue& queue)
-    : StreamedWeight(
-          std::move(streamer), values.info.original_bytes,
-          [values](std::byte* slot, const Queue& on) { decode_stored(values, slot, on); }, queue) {}
 
 StreamedWeight::~StreamedWeight() {
   Streamer::State& state = *streamer_->state_;
@@ -133,8 +118,7 @@ const std::byte* StreamedWeight::take(const Queue& queue) const {
   const std::scoped_lock lock(state.mutex);
   if (state.is_taken) return nullptr;
   state.may_be_filling = true;
-  const std::byte* slot =
-      state.ring.take(key_, slot_bytes_, Streamer::State::filling(*this, queue.threads), queue).data();
+  const std::byte* slot = state.ring.take(key_, slot_bytes(), Streamer::State::filling(*this), queue).data();
   state.forecast.observe(key_);
   state.is_taken = true;
   return slot;
@@ -146,7 +130,7 @@ void StreamedWeight::release(const Queue& queue) const {
   if (!std::exchange(state.is_taken, false)) return;
   state.may_be_filling = true;
   state.ring.release(queue);
-  state.look_ahead(queue.threads);
+  state.look_ahead();
 }
 
 }  // namespace welter

@@ -1,11 +1,10 @@
-// Getting weights ready before their turn: copying them from the host, or decoding them from the `stored` layout.
+// Copying weights from the host before their turn.
 #pragma once
 
-#include <functional>
+#include <cstdint>
 #include <memory>
 #include <span>
 
-#include "weights/stored/stored_values.hpp"
 #include "welter/device.hpp"
 
 #pragma GCC visibility push(default)
@@ -34,13 +33,11 @@ class StreamedWeight {
  public:
   /// The slot gets a copy of `bytes`, which should be pinned host memory.
   StreamedWeight(std::shared_ptr<Streamer> streamer, std::span<const std::byte> bytes, const Queue& queue);
-  /// The slot gets the decoded values.
-  StreamedWeight(std::shared_ptr<Streamer> streamer, const StoredView& values, const Queue& queue);
   ~StreamedWeight();
   StreamedWeight(const StreamedWeight&) = delete;
   StreamedWeight& operator=(const StreamedWeight&) = delete;
 
-  [[nodiscard]] std::size_t slot_bytes() const { return slot_bytes_; }
+  [[nodiscard]] std::size_t slot_bytes() const { return bytes_.size(); }
 
   /// Returns a slot of the ring, which is full for the work that comes next in `queue`. Call `release` after enqueueing
   /// that work. Returns null if the ring cannot serve: the slot is larger than the ring, another slot is taken, or the
@@ -49,16 +46,13 @@ class StreamedWeight {
   void release(const Queue& queue) const;
 
   /// Fills the caller's own slot, which is aligned to 256 bytes, in `queue`. A CUDA graph can capture this.
-  void fill(std::byte* slot, const Queue& queue) const { fill_(slot, queue); }
+  void fill(std::byte* slot, const Queue& queue) const { copy_bytes(bytes_, slot, queue); }
 
  private:
   friend class Streamer;
-  using Fill = std::function<void(std::byte* slot, const Queue& queue)>;
-  StreamedWeight(std::shared_ptr<Streamer> streamer, std::size_t slot_bytes, Fill fill, const Queue& queue);
 
   std::shared_ptr<Streamer> streamer_;
-  std::size_t slot_bytes_;
-  Fill fill_;
+  std::span<const std::byte> bytes_;
   std::uint64_t key_ = 0;  // It stays 0 if the slot is larger than the ring.
 };
 

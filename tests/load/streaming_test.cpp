@@ -105,7 +105,7 @@ TEST(ChooseStreamed, FitsAnyBudgetAndStreamsLittleMoreThanItMust) {
     std::int64_t largest = 0;
     for (MatrixSizes& matrix : matrices) {
       const auto bytes = static_cast<std::int64_t>(1000 + random() % 100'000);
-      matrix = {bytes + 100, bytes, random() % 10 != 0, random() % 10 == 0, seed % 2 == 0 ? 0 : 3 * bytes};
+      matrix = {bytes + 100, bytes, random() % 10 != 0, random() % 10 == 0};
       total += bytes;
       largest = std::max(largest, bytes);
     }
@@ -130,34 +130,15 @@ TEST(ChooseStreamed, TakesEmbeddingsFirstAndSpreadsTheRestButKeepsAHead) {
 
 using Streaming = OnEachDevice;
 
-TEST_P(Streaming, DecodesStoredValuesOfAnyKindThroughARingOfAnySize) {
+TEST_P(Streaming, CopiesWeightsInAnyOrderThroughARingOfAnySize) {
   std::mt19937_64 random(1);
-  std::vector<ByteVector> originals;
-  std::deque<Buffer> packed;
-  std::vector<StoredView> views;
-  for (std::uint64_t seed = 0; seed < 18; ++seed) {
-    const int value_bytes = 1 << seed % 3;
-    const std::size_t count =
-        std::array{1 + random() % 511, 32768 + random() % 512, 1 + random() % 80'000}[seed / 3 % 3];
-    const ByteVector& original = originals.emplace_back(odd_floats(count * value_bytes, value_bytes, seed));
-    const auto encoded = [&](const Queue& on, Buffer& bytes) {
-      const OnQueue values(original, on);
-      const auto allocate = [&](std::size_t size) { return (bytes = Buffer(size, on.device)).data(); };
-      return encode_stored({values.data(), original.size()}, value_bytes, allocate, on);
-    };
-    views.push_back(encoded(queue, packed.emplace_back()));
-    Buffer on_cpu;
-    encoded({}, on_cpu);
-    ByteVector bytes(packed.back().size());
-    copy_bytes(packed.back().span(), bytes.data(), queue);
-    synchronize(queue);
-    EXPECT_TRUE(std::ranges::equal(bytes, on_cpu.span())) << "seed " << seed;
-  }
+  std::vector<ByteVector> originals(18);
+  for (ByteVector& original : originals) original = noise(1 + random() % 200'000, random());
   for (const std::size_t ring_bytes : {0, 100'000, 3'000'000}) {
     const Buffer ring(ring_bytes, queue.device);
     const auto streamer = std::make_shared<Streamer>(ring.span(), queue.device);
     std::deque<StreamedWeight> weights;
-    for (const StoredView& view : views) weights.emplace_back(streamer, view, queue);
+    for (const ByteVector& original : originals) weights.emplace_back(streamer, original, queue);
     for (std::size_t use = 0, at = 0; use < 50; ++use) {
       at = (random() % 3 == 0 ? random() : at + 1) % weights.size();
       const Buffer own(weights[at].slot_bytes(), queue.device);

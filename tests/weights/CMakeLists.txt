@@ -1,3 +1,3 @@
-foreach(folder layout cpu matrix schedule linear)
+foreach(folder stored layout cpu matrix schedule linear)
   add_subdirectory(${folder})
 endforeach()

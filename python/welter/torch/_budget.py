@@ -25,12 +25,10 @@ class Claim(NamedTuple):
     weights: int  # In BF16's worth: half its bytes.
     is_multiplied: bool
     is_routed: bool = False
-    is_stored: bool = False
 
-    def with_size(self, least_bytes: int, is_streamed: bool) -> tuple[int, int, bool, bool, int, bool]:
+    def with_size(self, least_bytes: int, is_streamed: bool) -> tuple[int, int, bool, bool, bool]:
         """As the native rules of streaming take it."""
-        decoded_bytes = 2 * self.weights if self.is_stored else 0
-        return least_bytes, least_bytes, self.is_multiplied, self.is_routed, decoded_bytes, is_streamed
+        return least_bytes, least_bytes, self.is_multiplied, self.is_routed, is_streamed
 
 
 class Sizes(NamedTuple):

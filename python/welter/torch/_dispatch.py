@@ -26,10 +26,6 @@ def dispatch(op: Any, args: Any, kwargs: Any) -> Any:
     if op.is_view and isinstance(args[0], StorageView):
         views = op(over(args[0], _meta_like(args[0]._storage)), *args[1:], **kwargs)
         return tree_map_only(Tensor, args[0]._with_geometry_of, views)
-    weight = args[_WEIGHT_PLACES[op]] if op in _WEIGHT_PLACES else None
-    if isinstance(weight, StorageView) and weight._can_lend():
-        with weight._lend() as values:
-            return op(*(values if each is weight else each for each in args), **kwargs)
     args, kwargs = tree_map_only(StorageView, StorageView._values, (args, kwargs))
     return op(*args, **kwargs)
 
@@ -222,16 +218,6 @@ def _have_same_bytes(left: StorageView, right: StorageView) -> bool:
         return False
     return first.nbytes > 0 and first.info.layout == second.info.layout and torch.equal(first.packed, second.packed)
 
-
-# Operations that never return or keep their weight's memory, and the place of the weight among their arguments.
-_WEIGHT_PLACES = {
-    aten.mm.default: 1,
-    aten.bmm.default: 1,
-    aten.addmm.default: 2,
-    aten.convolution.default: 1,
-    aten.embedding.default: 0,
-    aten._to_copy.default: 0,
-}
 
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     # Code that is being compiled cannot reach a handle, so it passes the weight in its place.

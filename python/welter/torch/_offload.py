@@ -1,7 +1,7 @@
 """Where one model's streamed weights go: into host memory while there is room, and then nowhere but their bundle."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class Offloader:
         source = self.find_stored(names[0]) if is_full and self.find_stored and len(names) == 1 else None
         # Only a bundle's checksums would show that the file has been written to since.
         if source is not None and source.entry.is_blob and _holds(source, values):
-            return in_file(source, Route(self._no_ring, packed.device, True))
+            return in_file(source, Route(self._no_ring, packed.device))
         if is_full and self._limit_bytes is not None:
             raise _core.Error(
                 f"{names[0]} does not fit in the {self._limit_bytes} bytes of offload=, and no bundle holds it as the "
@@ -41,27 +41,22 @@ class Offloader:
 
     def stream(self, storage: Storage) -> None:
         self._used_bytes += storage.nbytes
-        storage.follow(Route(self._no_ring, storage.device, True))
+        storage.follow(Route(self._no_ring, storage.device))
 
 
-class Feeds:
-    """A model's two feeds. Each has a stream of its own, so that decoding never waits for a copy."""
+def feed_for(storages: Mapping[Storage, Claim], room_bytes: int | None) -> Feed:
+    """The feed of a model with these storages. `room_bytes` is what a budget leaves."""
+    if not any(each.is_streamed for each in storages):
+        return Feed()
+    sizes = [claim.with_size(each.nbytes, each.is_streamed) for each, claim in storages.items()]
+    return Feed(min(_core.copying_ring_bytes(sizes), sys.maxsize if room_bytes is None else room_bytes))
 
-    def __init__(self, storages: Mapping[Storage, Claim], room_bytes: int | None) -> None:
-        """`storages` are in the order of their use, and `room_bytes` is what a budget leaves."""
-        self._storages, room_bytes = storages, sys.maxsize if room_bytes is None else room_bytes
-        sizes = [claim.with_size(each.nbytes, each.is_streamed) for each, claim in storages.items()]
-        is_streaming = any(each.is_streamed for each in storages)
-        self._copying = Feed(min(_core.copying_ring_bytes(sizes), room_bytes) if is_streaming else 0)
-        self._decoding = Feed(_core.decoding_ring_bytes(sizes, room_bytes - self._copying.ring_bytes))
-        self.ring_bytes = self._copying.ring_bytes + self._decoding.ring_bytes
 
-    def connect(self) -> None:
-        """Call this once the resident weights lie where they will stay."""
-        for storage in self._storages:
-            feed = self._copying if storage.is_streamed else self._decoding
-            if feed.ring_bytes and (storage.is_streamed or not storage.packing.is_matrix):
-                storage.follow(Route(feed, storage.device, storage.is_streamed))
+def connect(storages: Iterable[Storage], feed: Feed) -> None:
+    """Call this once the resident weights lie where they will stay. `storages` are in the order of their use."""
+    for storage in storages:
+        if feed.ring_bytes and storage.is_streamed:
+            storage.follow(Route(feed, storage.device))
 
 
 def _holds(source: StoredTensor, values: Tensor) -> bool:

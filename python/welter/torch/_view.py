@@ -1,8 +1,7 @@
 """The geometry of a packed tensor: which values of its storage it stands for, and how to get them."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -51,15 +50,14 @@ class StorageView(Tensor):
             return over(self, storage.decode())
         return over(self, storage.read_rows(torch.arange(rows.start, rows.stop, device=self.device)), rows.start)
 
-    def _can_lend(self) -> bool:
+    def _skips_operators(self) -> bool:
+        """Whether `_direct_values` can serve."""
         storage = self._storage
         return not (storage.packing.is_matrix or storage.is_traced or self.is_meta or _len_torch_dispatch_stack())
 
-    @contextlib.contextmanager
-    def _lend(self) -> Iterator[Tensor]:
-        """As `_values`, but without a copy of values that were decoded ahead. The block must only read them."""
-        with self._storage.matrix.lend() as values:  # type: ignore[attr-defined]
-            yield over(self, values)
+    def _direct_values(self) -> Tensor:
+        """As `_values`, in less of Python's time."""
+        return over(self, self._storage.matrix.decode())
 
     def _rows(self) -> range:
         """The rows of the packed matrix that this view lies in, provided that packing kept the order of the rows."""

@@ -77,9 +77,8 @@ class PackedLinear(nn.Linear):
         if is_plain_inference(input, weight, bias):
             if weight._is_all_rows:
                 return weight._storage.matrix.multiply(input, bias)
-            if weight._can_lend():
-                with weight._lend() as values:
-                    return F.linear(input, values, bias)
+            if weight._skips_operators():
+                return F.linear(input, weight._direct_values(), bias)
         if not weight.requires_grad:
             weight = weight.detach()  # `Module.to` cannot move a packed parameter that an autograd graph still holds.
         # Left to itself, PyTorch makes a strided batch times a frozen weight a batched product, which has no shortcut.

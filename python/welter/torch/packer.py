@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from welter import _core
 from welter.torch import native, slabs, stored
 from welter.torch._budget import Budget, Claim, Sizes
-from welter.torch._offload import Feeds, Offloader
+from welter.torch._offload import Offloader, connect, feed_for
 from welter.torch.plans import follow_plan
 from welter.torch.storage import Packing, Storage
 from welter.torch.tensor import PackedTensor, pack
@@ -201,8 +201,8 @@ class Packer:
         left_bytes = None if self._budget is None else self._budget.enforce(model, self._names_of, stream)
         storage_of = {names: storage for storage, names in self._names_of.items()}
         claims = {storage_of[names]: claim for names, claim in self._claims().items() if names in storage_of}
-        feeds = Feeds(claims, left_bytes)
-        left_bytes = None if left_bytes is None else left_bytes - feeds.ring_bytes
+        feed = feed_for(claims, left_bytes)
+        left_bytes = None if left_bytes is None else left_bytes - feed.ring_bytes
         loose = {storage: is_table for storage, is_table in self._loose.items() if not storage.is_streamed}
         if self._served_as is None:
             slabs.compact(loose)
@@ -211,7 +211,7 @@ class Packer:
             room = slabs.ROOM if left_bytes is None else min(slabs.ROOM, left_bytes / max(loose_bytes, 1))
             slabs.fill(loose, room)
         self._loose.clear()
-        feeds.connect()
+        connect(claims, feed)
         follow_plan(model, self.options.plan, self.options.decode_ahead, left_bytes)
 
     def _regroup(self) -> None:
@@ -226,7 +226,7 @@ class Packer:
                 # Stored values are decoded whole, even to look up a row or to use one expert.
                 is_stored = name in self._stored and self.options.packs_all
                 is_routed = len(weight.shape) == 3 and not (is_stored or self.options.mode == "exact")
-                claims[matrix.names] = Claim(size, weight.is_multiplied or is_stored, is_routed, is_stored)
+                claims[matrix.names] = Claim(size, weight.is_multiplied or is_stored, is_routed)
         return claims
 
     def _is_stored(self, values: Tensor, weight: Weight) -> bool:

@@ -1,5 +1,6 @@
 """The bytes behind a `PackedTensor`, shared by all its views."""
 
+import contextlib
 import functools
 import math
 import mmap
@@ -122,7 +123,7 @@ class Storage:
 
     @property
     def is_streamed(self) -> bool:
-        return self.route is not None and self.route.is_streamed
+        return self.route is not None
 
     @property
     def address(self) -> int:
@@ -201,7 +202,7 @@ class Storage:
             offsets.add(view_offset)
             return moved
         route = self.route._replace(device=device) if self.route and device.type in ("cpu", "cuda") else None
-        if route is not None and route.is_streamed:
+        if route is not None:
             packed, gpu = self.packed, None  # Nothing writes to these bytes, so both storages can have them.
         elif self.packing.stays_on_host and device.type == "cuda":
             packed, gpu = _pinned_copy(self.packed), native.cuda_index(device)
@@ -229,15 +230,16 @@ class _PinnedPages(mmap.mmap):
 
 
 def _placed(packed: Tensor, route: Route) -> Tensor:
-    if not route.is_streamed:
-        return packed.to(route.device)
     must_pin = route.device.type == "cuda" and packed.numel() > 0 and not (packed.is_cpu and packed.is_pinned())
     return _pinned_copy(packed) if must_pin else packed.cpu()
 
 
 def pinned_bytes(size_bytes: int) -> Tensor:
     pages = _PinnedPages(-1, size_bytes, flags=mmap.MAP_PRIVATE)
-    pinned = torch.frombuffer(pages, dtype=torch.uint8)
+    # Pinning touches fresh pages one by one. Large pages, touched by all threads first, make it five times as fast.
+    with contextlib.suppress(OSError):  # A kernel may have none.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    pinned = torch.frombuffer(pages, dtype=torch.uint8).zero_()
     native.pin(pinned)
     pages.address = pinned.data_ptr()
     return pinned

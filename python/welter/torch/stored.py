@@ -1,8 +1,6 @@
 """Weights that no kernel of ours multiplies by: they are decoded for each use, and PyTorch does the rest."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -35,24 +33,13 @@ class StoredValues:
     def __init__(self, packed: Tensor, info: _core.StoredInfo, dtype: torch.dtype, route: Route | None) -> None:
         self.address, self.info, self.dtype, self.route = packed.data_ptr(), info, dtype, route
         self.device = packed.device if route is None else route.device
-        self.supply = route and Supply(packed, route, None if route.is_streamed else info)
+        self.supply = route and Supply(packed, route)
 
     def decode(self) -> Tensor:
-        with self.lend() as values:
-            return values if self.supply is None or self.supply.route.is_streamed else values.clone()
-
-    @contextlib.contextmanager
-    def lend(self) -> Iterator[Tensor]:
-        """The values, for the work that this block enqueues. It must not write to them, or keep them."""
         if self.supply is None:
-            yield self._decode_from(self.address)
-        elif self.supply.route.is_streamed:
-            with self.supply.slot() as slot:
-                values = self._decode_from(slot.data_ptr())
-            yield values
-        else:
-            with self.supply.slot() as slot:
-                yield slot.view(self.dtype).unsqueeze(0)
+            return self._decode_from(self.address)
+        with self.supply.slot() as slot:
+            return self._decode_from(slot.data_ptr())
 
     def _decode_from(self, address: int) -> Tensor:
         values = torch.empty(1, self.info.original_bytes // self.dtype.itemsize, dtype=self.dtype, device=self.device)
@@ -76,6 +63,3 @@ class FileValues:
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise _core.Error("a CUDA graph cannot read a weight from its file: give offload= more host memory")
         return self.info.tensor.read(self.device).view(1, -1)
-
-    def lend(self) -> contextlib.AbstractContextManager[Tensor]:
-        return contextlib.nullcontext(self.decode())

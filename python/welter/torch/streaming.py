@@ -1,4 +1,4 @@
-"""Weights that the native streamer gets ready before their turn. This gives it the memory and the stream."""
+"""Weights that the native streamer copies before their turn. This gives it the memory and the stream."""
 
 import contextlib
 import weakref
@@ -21,7 +21,7 @@ class _Ring:
 
 
 class Feed:
-    """A ring for some of a model's weights. Each device has its own, for as long as it has any of those weights."""
+    """A ring for a model's streamed weights. Each device has its own, for as long as it has any of those weights."""
 
     def __init__(self, ring_bytes: int = 0) -> None:
         self.ring_bytes = ring_bytes
@@ -34,20 +34,19 @@ class Feed:
 
 
 class Route(NamedTuple):
-    """How a weight reaches the device that uses it."""
+    """How a weight whose bytes stay off the device reaches it."""
 
     feed: Feed
     device: torch.device
-    is_streamed: bool  # Its bytes stay in host memory. Otherwise they are on the device, and are decoded ahead.
 
 
 class Supply:
-    """A weight's packed bytes on their route. Each use gets a slot, with a copy of them or with the decoded values."""
+    """A weight's packed bytes on their route. Each use gets a slot with a copy of them."""
 
-    def __init__(self, packed: Tensor, route: Route, to_decode: _core.StoredInfo | None = None) -> None:
+    def __init__(self, packed: Tensor, route: Route) -> None:
         self.packed, self.route, self._ring = packed, route, route.feed.ring_on(route.device)
         place, queue = (packed.data_ptr(), packed.nbytes), native.queue_on(route.device)
-        self._weight = _core.StreamedWeight(self._ring.streamer, *place, to_decode, queue, (packed, self._ring))
+        self._weight = _core.StreamedWeight(self._ring.streamer, *place, queue, (packed, self._ring))
 
     @contextlib.contextmanager
     def slot(self) -> Iterator[Tensor]:

@@ -66,10 +66,9 @@ class PackedTensor(StorageView):
 
     def cast(self, dtype: torch.dtype) -> Tensor:
         """The values as an ordinary tensor of this type, outside autograd. It takes less of Python's time than `to`."""
-        if torch.compiler.is_compiling() or not self._can_lend():
+        if torch.compiler.is_compiling() or not self._skips_operators():
             return self.detach().unpack().to(dtype)  # type: ignore[attr-defined]
-        with self._lend() as values:
-            return values.to(dtype, copy=True)
+        return self._direct_values().to(dtype)
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]

@@ -1,0 +1,1 @@
+welter_add_tests(stored_test stored_test.cpp)
