@@ -73,7 +73,7 @@ def test_transformers_keeps_the_experts_that_welter_does_not_run():
     model = small_model("qwen3_moe")
     theirs = model.config._experts_implementation
     for options in ({"layout": "dense"}, {"exact": True}):
-        assert wt.compress(model).config._experts_implementation == "welter"
+        assert wt.compress(model, exact=False).config._experts_implementation == "welter"
         assert wt.compress(model, **options).config._experts_implementation == theirs
     model.model.layers[0].mlp.experts.has_something_new = True
     assert wt.compress(model).config._experts_implementation == theirs
