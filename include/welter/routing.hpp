@@ -15,6 +15,8 @@ struct RowOrder {
   std::span<std::int32_t> token_ends;  ///< Where each expert's rows end.
   std::int32_t* places = nullptr;      ///< The row of each choice.
   std::int32_t* sources = nullptr;     ///< The token of each row, up to the last end.
+  const float* weights = nullptr;      ///< If given, the weight of each choice.
+  float* scales = nullptr;             ///< With `weights`, the weight of each row, for `Routing::scales`.
 };
 
 /// A choice that is negative, or not below `token_ends.size()`, names another process's expert. Its place is -1.

@@ -86,10 +86,10 @@ def auto_layer(dense: nn.Module) -> Layer:
     epilogue = rounding.in_experts("auto", dense.down_proj.device.type) or "swiglu"
 
     def layer(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        routing = Routing(chosen, count)
-        scales = routing.scales(shares)
+        routing = Routing(chosen, count, shares)
         rows = gate_up.multiply_grouped(x, routing.token_ends, True, routing.sources, False, True, None, epilogue)
-        return routing.combine(down.multiply_grouped(rows, routing.token_ends, False, None, True, True, scales), None)
+        rows = down.multiply_grouped(rows, routing.token_ends, False, None, True, True, routing.scales)
+        return routing.combine(rows, None)
 
     return layer
 

@@ -9,13 +9,14 @@ void bind_routing(nb::module_& module) {
   module.def(
       "sort_choices",
       [](Address choices, std::size_t tokens, int top_k, Address token_ends, std::size_t experts, Address places,
-         Address sources, const Queue& queue) {
+         Address sources, Address weights, Address scales, const Queue& queue) {
         const RowOrder order{span_at<std::int32_t>(token_ends, experts), pointer_at<std::int32_t>(places),
-                             pointer_at<std::int32_t>(sources)};
+                             pointer_at<std::int32_t>(sources), pointer_at<const float>(weights),
+                             pointer_at<float>(scales)};
         sort_choices(span_at<const std::int32_t>(choices, tokens * top_k), top_k, order, queue);
       },
-      "choices"_a, "tokens"_a, "top_k"_a, "token_ends"_a, "experts"_a, "places"_a, "sources"_a, "queue"_a,
-      WithoutGil());
+      "choices"_a, "tokens"_a, "top_k"_a, "token_ends"_a, "experts"_a, "places"_a, "sources"_a, "weights"_a, "scales"_a,
+      "queue"_a, WithoutGil());
   module.def(
       "spread_tokens",
       [](Address places, std::int64_t tokens, std::int64_t top_k, std::int64_t width, Address x, Address rows,

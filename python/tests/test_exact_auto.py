@@ -342,8 +342,9 @@ def test_experts_can_weight_each_sum_before_rounding_it(device, tokens):
     stack = torch.randint(-9, 9, (5, 96, 1024), device=device).bfloat16()
     x = torch.randint(-9, 9, (tokens, 1024), device=device).bfloat16()
     choices = torch.rand(tokens, 6, device=device).argsort()[:, :3].int()  # Another rank has the sixth expert.
-    weights, routing = torch.rand(tokens, 3, device=device), Routing(choices, 5)
-    how = 96, False, routing.sources, False, True, routing.scales(weights)
+    weights = torch.rand(tokens, 3, device=device)
+    routing = Routing(choices, 5, weights)
+    how = 96, False, routing.sources, False, True, routing.scales
     y = routing.combine(ops.grouped_linear(x, pack(stack, "palette")._handle, routing.token_ends, *how), None)
 
     sums = F.pad(torch.einsum("tk,erk->ter", x.double(), stack.double()).float(), (0, 0, 0, 1))

@@ -16,14 +16,16 @@ def test_choices_are_sorted_stably_and_absent_ones_get_no_row(device, tokens, to
     choices = torch.randint(-1, experts + 2, (tokens, top_k))
     if skewed:
         choices[torch.rand(choices.shape) < 0.9] = experts // 2
-    token_ends, places, sources = (
-        result.cpu() for result in torch.ops.welter.sort_choices(choices.to(device), experts)
+    weights = torch.rand(choices.shape)
+    token_ends, places, sources, scales = (
+        result.cpu() for result in torch.ops.welter.sort_choices(choices.to(device), experts, weights.to(device))
     )
     is_here = (choices >= 0) & (choices < experts)
     order = torch.where(is_here, choices, experts).flatten().argsort(stable=True)
     assert torch.equal(places.long(), torch.where(is_here, order.argsort().view_as(choices), -1))
     assert torch.equal(token_ends.long(), choices[is_here].bincount(minlength=experts).cumsum(0))
     assert torch.equal(sources[: token_ends[-1]].long(), order[: token_ends[-1]] // top_k)
+    assert torch.equal(scales[: token_ends[-1]], weights.flatten()[order[: token_ends[-1]]])
 
 
 def through_scaling_experts(x, choices, weights):

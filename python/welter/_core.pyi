@@ -190,7 +190,16 @@ def add_rms_norm(
     x: int, residual: int, weight: int, y: int, sum: int, tokens: int, width: int, epsilon: float, queue: Queue
 ) -> None: ...
 def sort_choices(
-    choices: int, tokens: int, top_k: int, token_ends: int, experts: int, places: int, sources: int, queue: Queue
+    choices: int,
+    tokens: int,
+    top_k: int,
+    token_ends: int,
+    experts: int,
+    places: int,
+    sources: int,
+    weights: int,
+    scales: int,
+    queue: Queue,
 ) -> None: ...
 def spread_tokens(places: int, tokens: int, top_k: int, width: int, x: int, rows: int, queue: Queue) -> None: ...
 def combine_rows(

@@ -14,11 +14,13 @@ class Routing:
     """Rows, one for each token and each of its choices, sorted by expert.
 
     A choice outside `range(expert_count)` adds nothing: another process has that expert. `sources` names
-    each row's token, so that a grouped product can do without `spread`.
+    each row's token, so that a grouped product can do without `spread`. If there are `weights`, `scales` has
+    each row's weight in FP32, for a grouped product. Rows that no expert here takes are left unwritten in both.
     """
 
-    def __init__(self, choices: Tensor, expert_count: int) -> None:
-        self.token_ends, self._places, self.sources = _sort_choices(choices, expert_count)
+    def __init__(self, choices: Tensor, expert_count: int, weights: Tensor | None = None) -> None:
+        self.token_ends, self._places, self.sources, scales = _sort_choices(choices, expert_count, weights)
+        self.scales: Tensor | None = None if weights is None else scales
 
     def expert_of_row(self) -> Tensor:
         every_row = torch.arange(self._places.numel(), dtype=torch.int32, device=self._places.device)
@@ -35,12 +37,6 @@ class Routing:
         values, count = values.flatten(0, 1), self._places.numel()
         spare_last = torch.where(self._places < 0, count, self._places).flatten().long()
         return values.new_zeros(count + 1, *values.shape[1:]).index_copy(0, spare_last, values)[:count]
-
-    def scales(self, weights: Tensor) -> Tensor:
-        """Each row's weight in FP32, for a grouped product. Rows that no expert here takes are left unwritten."""
-        # The kernel that spreads tokens only moves bits, and unlike PyTorch's indexing it takes part in PDL.
-        halves = weights.float().expand(self._places.shape).contiguous().view(-1, 1).view(torch.bfloat16)
-        return _spread_tokens(halves, self._places.view(-1, 1)).view(torch.float32).view(-1)
 
     def add_bias(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         return rows if bias is None else rows + bias[self.expert_of_row()]
@@ -59,16 +55,23 @@ def _is_native(values: Tensor, weights: Tensor | None = None) -> bool:
     return values.dtype == torch.bfloat16 and not (needs_gradient and torch.is_grad_enabled())
 
 
-def _new_order(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+def _new_order(choices: Tensor, experts: int, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     new = functools.partial(choices.new_empty, dtype=torch.int32)
-    return new(experts), new(choices.shape), new(choices.numel())
+    scales = new(0 if weights is None else choices.numel(), dtype=torch.float32)
+    return new(experts), new(choices.shape), new(choices.numel()), scales
 
 
-def _run_sort(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    choices, (token_ends, places, sources) = choices.int().contiguous(), _new_order(choices, experts)
+def _per_choice(weights: Tensor | None, choices: Tensor) -> Tensor | None:
+    return None if weights is None else weights.to(choices.device, torch.float32).expand(choices.shape).contiguous()
+
+
+def _run_sort(choices: Tensor, experts: int, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    choices, weights = choices.int().contiguous(), _per_choice(weights, choices)
+    token_ends, places, sources, scales = _new_order(choices, experts, weights)
     (tokens, top_k), order = choices.shape, (token_ends.data_ptr(), experts, places.data_ptr(), sources.data_ptr())
-    _core.sort_choices(choices.data_ptr(), tokens, top_k, *order, queue_on(choices.device))
-    return token_ends, places, sources
+    scaling = 0 if weights is None else weights.data_ptr(), scales.data_ptr()
+    _core.sort_choices(choices.data_ptr(), tokens, top_k, *order, *scaling, queue_on(choices.device))
+    return token_ends, places, sources, scales
 
 
 def _routes(places: Tensor, values: Tensor, count: int) -> tuple[int, int, int, int]:
@@ -87,13 +90,17 @@ def _run_spread(x: Tensor, places: Tensor) -> Tensor:
 
 def _run_combine(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     rows, y = rows.contiguous(), rows.new_empty(len(places), rows.shape[-1])
-    weights = None if weights is None else weights.to(rows.device, torch.float32).expand(places.shape).contiguous()
+    weights = _per_choice(weights, places)
     addresses = rows.data_ptr(), 0 if weights is None else weights.data_ptr(), y.data_ptr()
     _core.combine_rows(*_routes(places, rows, places.numel()), *addresses, queue_on(rows.device))
     return y
 
 
-_sort_choices = define("sort_choices(Tensor choices, int experts) -> (Tensor, Tensor, Tensor)", _run_sort, _new_order)
+_sort_choices = define(
+    "sort_choices(Tensor choices, int experts, Tensor? weights) -> (Tensor, Tensor, Tensor, Tensor)",
+    _run_sort,
+    _new_order,
+)
 _spread_tokens = define(
     "spread_tokens(Tensor x, Tensor places) -> Tensor",
     _run_spread,

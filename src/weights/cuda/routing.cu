@@ -53,6 +53,7 @@ __global__ void __launch_bounds__(kSortThreads)
       const int row = next + __popc(lanes & ((1U << lane) - 1));
       order.places[index] = row;
       order.sources[row] = index / top_k;
+      if (order.weights != nullptr) order.scales[row] = order.weights[index];
     }
     next += __popc(lanes);
   }

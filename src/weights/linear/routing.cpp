@@ -51,7 +51,7 @@ void launch_over_pieces(Kernel kernel, bool wide, const Queue& queue, const Rout
 
 void sort_choices(std::span<const std::int32_t> choices, int top_k, const RowOrder& order, const Queue& queue) {
   require_supported(queue.device);
-  const auto& [token_ends, places, sources] = order;
+  const auto& [token_ends, places, sources, weights, scales] = order;
   const std::size_t experts = token_ends.size();
   if (experts == 0 || experts > kMaxFeatures || choices.size() > kMostRows || top_k < 1) {
     throw Error(fmt::format("cannot sort {} choices of {} experts, {} to a token", choices.size(), experts, top_k));
@@ -74,7 +74,9 @@ void sort_choices(std::span<const std::int32_t> choices, int top_k, const RowOrd
   std::exclusive_scan(token_ends.begin(), token_ends.end(), token_ends.begin(), 0);
   for (std::size_t index = 0; index < choices.size(); ++index) {
     places[index] = is_here(choices[index]) ? token_ends[choices[index]]++ : -1;
-    if (places[index] >= 0) sources[places[index]] = static_cast<std::int32_t>(index / top_k);
+    if (places[index] < 0) continue;
+    sources[places[index]] = static_cast<std::int32_t>(index / top_k);
+    if (weights != nullptr) scales[places[index]] = weights[index];
   }
 }
 

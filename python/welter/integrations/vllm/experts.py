@@ -113,12 +113,11 @@ class Experts(FusedMoEExpertsModular):
         """For each token, the sum over its chosen experts, weighted if there are `weights`."""
         layer: Any = self._layer()
         experts, hidden_size, width = layer.welter_shapes["w2_weight"]
-        routing, fuses = Routing(choices, experts), self._applies_swiglu
+        fuses, unsplit = self._applies_swiglu, self._follows_triton
         height = width if fuses else layer.welter_shapes["w13_weight"][1]
         # Triton's kernel never splits a sum, and it weights each expert's result before rounding it.
-        ends, unsplit, scales = routing.token_ends, self._follows_triton, None
-        if unsplit and weights is not None:
-            scales, weights = routing.scales(weights), None
+        routing = Routing(choices, experts, weights if unsplit else None)
+        ends, scales, weights = routing.token_ends, routing.scales, None if unsplit else weights
         rows = ops.grouped_linear(x, layer.w13_weight_handle, ends, height, fuses, routing.sources, False, unsplit)
         if not fuses:
             rows = self._activate(routing.add_bias(rows, getattr(layer, "w13_bias", None)), layer.activation, width)
