@@ -235,9 +235,10 @@ class Tables:
         lines = defaultdict(list)
         for row in self._rows(name):
             times = row["microseconds"]
-            for layout in LAYOUTS:
-                speedup = min(times["vllm"], times["transformers"]) / times[layout]
-                lines[row["shape"], f"`{layout}`"].append(row | {"speedup": speedup})
+            labels = {"auto": "`palette`, vLLM's bits"} if "auto" in times else {}
+            for contender, label in (labels | {layout: f"`{layout}`" for layout in LAYOUTS}).items():
+                speedup = min(times["vllm"], times["transformers"]) / times[contender]
+                lines[row["shape"], label].append(row | {"speedup": speedup})
         return by_tokens(["Experts", "Layout"], lines, "speedup")
 
     def products(self, name: str, launch: str = "plain") -> Table:
