@@ -359,7 +359,8 @@ def test_graphs_follow_reloads_between_sleeps(level, architecture, tmp_path, mon
     settings = {"num_experts_per_tok": 4} if architecture == "qwen3_moe" else {"tie_word_embeddings": True}
     models = [with_outliers(small_model(architecture, initializer_range=0.05, **settings), s) for s in (0, 0.015)]
     bundles = [save_and_pack(model, tmp_path / str(index))[1] for index, model in enumerate(models)]
-    with engine(bundles[0], enable_sleep_mode=True, enforce_eager=False) as llm:
+    # vLLM checks that sleeping frees memory on the whole GPU. A large cache outweighs what other tests take meanwhile.
+    with engine(bundles[0], enable_sleep_mode=True, enforce_eager=False, kv_cache_memory_bytes=4 << 30) as llm:
         for index in (1, 0, 1):
             llm.sleep(level)
             llm.wake_up(["weights"])
