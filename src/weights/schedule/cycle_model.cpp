@@ -1,8 +1,6 @@
-// The cost model of the wide mma.sync kernel. Nothing in it is fitted: it counts the cycles for which each unit of an
-// SM is busy, from the kernel's machine code and an H100's published rates. An Ampere or Ada
-// GPU does less in each cycle, so a schedule that keeps an H100 busy keeps it busy too.
-// A block's *pace* is its time for one column
-// tile.
+// The cost model of the mma.sync kernel. It counts the cycles for which each unit of an SM is busy, at rates that were
+// fitted to an H200. An Ampere or Ada GPU does less in each cycle, so a schedule that keeps an H200 busy keeps it busy
+// too. A block's *pace* is its time for one column tile.
 #include <algorithm>
 #include <cmath>
 
@@ -16,15 +14,30 @@ namespace {
 using namespace layout;
 
 constexpr double kCyclesPerUs = 1755;
-constexpr int kSchedulers = 4;                  // Each has one tensor core, and a quarter of the SM's warps.
-constexpr double kMmaCycles = 6.5;              // A tensor core needs this long for 16 rows, 16 columns and 8 tokens.
-constexpr double kInstructionCycles = 1.5;      // Integer instructions take two cycles of a scheduler, and others one.
-constexpr double kLoneInstructionCycles = 2.5;  // A warp alone also waits for its own results.
+constexpr int kSchedulers = 4;  // Each has one tensor core, and a quarter of the SM's warps.
 constexpr double kSharedBytesPerCycle = 128;
-constexpr double kL2BytesPerCycle = 28;  // This and the next are one SM's share.
-constexpr double kMemoryBytesPerCycle = 14;
-constexpr double kL2Latency = 400;
-constexpr double kMemoryLatency = 1400;  // This is under load.
+
+/// A scheduler's cycles for one `mma.sync`, and for any other instruction. The two hardly overlap.
+struct IssueCosts {
+  double product;
+  double other;
+};
+constexpr IssueCosts kBusyIssue{4.9, 2.3};
+constexpr IssueCosts kLoneIssue{5.7, 3.35};  // A warp alone also waits for its own results.
+/// A warp's instructions in each tile for copies, barriers and branches.
+constexpr double kLoopInstructions = 41;
+/// A tile's barriers take this long for each warp of the block, since all wait for the slowest.
+constexpr double kBarrierCycles = 19;
+
+constexpr double kMemoryBytesPerCycle = 19.1;  // This and the next are one SM's share.
+constexpr double kL2BytesPerCycle = 62;
+constexpr double kMemoryLatency = 1670;  // This and the next are under load.
+constexpr double kL2Latency = 620;
+/// A piece of work starts with empty rings. Its first tail takes two trips to memory, since its offset comes first.
+constexpr double kStartCycles = 4800;
+/// Where some SMs have more work than others, this much of the difference shows in the time. The rest is made up when
+/// the others end, and leave them the memory.
+constexpr double kShownImbalance = 0.5;
 
 /// What it takes to decode one strip of a tile.
 struct DecoderCosts {
@@ -32,12 +45,10 @@ struct DecoderCosts {
   double shared_cycles;  // These are for the table and the pool, with their bank conflicts.
   double latency;        // This is the chain of look-ups.
 };
-constexpr DecoderCosts kLightDecoder{95, 0, 0};
-constexpr DecoderCosts kHuffmanDecoder{210, 70, 320};
-/// A warp's instructions in each tile for addresses, barriers and branches.
-constexpr double kLoopInstructions = 110;
+constexpr DecoderCosts kLightDecoder{105, 0, 0};
+constexpr DecoderCosts kHuffmanDecoder{161, 115, 320};
 
-/// The total time of things that overlap, but never perfectly.
+/// The total time of things that overlap, but never perfectly. It is their p-norm, with p = 4.
 template <class... Times>
 double overlapped(Times... times) {
   return std::sqrt(std::sqrt((((times * times) * (times * times)) + ...)));
@@ -55,8 +66,12 @@ class Cycles {
     const int rest = on_busiest % resident;
     const double paces = full_waves * pace(resident) + (rest > 0 ? pace(rest) : 0);
     const double waves = full_waves + (rest > 0 ? 1 : 0);
-    return overlapped(tiles() * paces, memory()) + pieces() * (waves * start() + on_busiest * stores()) +
-           reduction(std::min(on_busiest, resident));
+    const double imbalance = on_busiest * std::min<double>(blocks(), problem_.gpu.multiprocessors) / blocks();
+    const double loops = tiles() * paces;
+    const double reads = memory() * std::lerp(1.0, imbalance, kShownImbalance);
+    // These two overlap better than the others.
+    return std::sqrt(overlapped(loops * loops, reads * reads)) +
+           pieces() * (waves * kStartCycles + on_busiest * stores()) + reduction(std::min(on_busiest, resident));
   }
 
  private:
@@ -82,31 +97,33 @@ class Cycles {
     return whole_units() * ceil_div(partition_.part_steps, +kTileSteps) + partition_.range_start(1);
   }
   [[nodiscard]] double pieces() const {
-    return whole_units() + (schedule_.split == kStreamK ? (partition_.range_start(1) - 1.0) / column_tiles_ + 1 : 0);
+    if (schedule_.split != kStreamK) return whole_units();
+    const double crossed_ends = (partition_.range_start(1) - 1.0) / column_tiles_;
+    return whole_units() + 1 + std::lerp(crossed_ends, std::ceil(crossed_ends), kShownImbalance);
   }
 
   /// The pace of each of `at_once` blocks on one SM.
   [[nodiscard]] double pace(int at_once) const {
-    const int strips = cuda::sm80::MmaTile{schedule_.tile_tokens}.warp_strips();
-    const int warps = at_once * partition_.consumers * kStrips / strips;
-    const double warps_on_a_scheduler = ceil_div(warps, kSchedulers);
+    const int strips = tile_.warp_strips();
+    const int block_warps = tile_.running_consumers(partition_.consumers) * kStrips / strips;
+    const int warps = at_once * block_warps;
     const double fragments = width_ / 8 * kTileColumns / 16;
-    const double instructions = fragments * (strips + 0.5) + strips * decoder_.instructions + kLoopInstructions;
+    const double instructions = fragments / 2 + strips * decoder_.instructions + kLoopInstructions;
+    const auto issue = [&](IssueCosts costs) {
+      return strips * fragments * costs.product + instructions * costs.other;
+    };
     const double activation_bytes = width_ * kTileColumns * sizeof(Bf16);
     const double weight_bytes = config_.shared.stage_bytes - activation_bytes;
 
-    const double tensor_cores = warps_on_a_scheduler * strips * fragments * kMmaCycles;
-    const double schedulers = warps_on_a_scheduler * instructions * kInstructionCycles;
+    const double schedulers = ceil_div(warps, kSchedulers) * issue(kBusyIssue);
     // Each warp reads all activations. Weights are written once and read once.
     const double shared =
         (warps * activation_bytes + at_once * (activation_bytes + 2 * weight_bytes)) / kSharedBytesPerCycle +
         warps * strips * decoder_.shared_cycles;
-    const double l2 = at_once * config_.shared.stage_bytes / kL2BytesPerCycle;
-    const double alone = instructions * kLoneInstructionCycles + decoder_.latency + strips * fragments * kMmaCycles / 2;
-    // A ring goes round no faster than it is refilled. The activations have one step less for that than the weights.
-    const double weights = (kMemoryLatency + alone / 4) / config_.shared.stages;
-    const double activations = kL2Latency * kTileSteps / (config_.shared.activation_stages - 1);
-    return overlapped(tensor_cores, schedulers, shared, l2, std::max({alone, weights, activations}));
+    const double alone = issue(kLoneIssue) + decoder_.latency;
+    // A ring goes round no faster than it is refilled.
+    const double ring = kMemoryLatency / config_.shared.stages;
+    return overlapped(schedulers, shared, alone, ring) + block_warps * kBarrierCycles;
   }
 
   [[nodiscard]] double memory() const {
@@ -116,27 +133,27 @@ class Cycles {
            (kMemoryBytesPerCycle * problem_.gpu.multiprocessors);
   }
 
-  /// The first tail takes two trips to memory, since its offset comes first.
-  [[nodiscard]] static double start() { return 2 * kMemoryLatency; }
   [[nodiscard]] double stores() const { return schedule_.tile_rows * width_ * sizeof(Bf16) / kL2BytesPerCycle; }
 
   /// The block that finishes an item reads every other part, after the last of them has been written.
   [[nodiscard]] double reduction(int at_once) const {
     if (schedule_.split == 1) return 0;
-    const double part = at_once * 2 * stores() + kL2Latency;
-    if (partition_.chained) return 2 * part;
-    const int parts =
-        schedule_.split == kStreamK ? ceil_div(column_tiles_, partition_.range_start(1)) : schedule_.split;
-    return (parts + 1) * part + 2 * kL2Latency;
+    // One block writes its part. In a split-K of three or more, the last one writes and reads its own too.
+    const int own_parts = schedule_.split > 2 ? 1 : 0;
+    const int earlier_parts =
+        schedule_.split == kStreamK ? ceil_div(column_tiles_, partition_.range_start(1)) : schedule_.split - 1;
+    const int fragments = (earlier_parts + own_parts) * tile_.warp_strips() * schedule_.tile_tokens / 8;
+    // Setting a flag and seeing it are a trip each. A chained block reads its one part while its rings fill.
+    const int trips = 2 + (partition_.chained ? 0 : ceil_div(fragments, tile_.batch_fragments()));
+    return trips * kL2Latency + at_once * stores() * (2 + earlier_parts + 2 * own_parts);
   }
 
   const GemmProblem& problem_;
   const Schedule& schedule_;
   const LaunchConfig config_ = configure_launch(problem_.matrix, problem_.tokens, problem_.groups, schedule_);
   const cuda::Partition& partition_ = config_.partition;
-  const DecoderCosts& decoder_ = multiplied_layout(problem_.matrix.layout, schedule_.pipeline) == Layout::huffman
-                                     ? kHuffmanDecoder
-                                     : kLightDecoder;
+  const cuda::sm80::MmaTile tile_{multiplied_layout(problem_.matrix.layout, schedule_.pipeline), schedule_.tile_tokens};
+  const DecoderCosts& decoder_ = tile_.has_table() ? kHuffmanDecoder : kLightDecoder;
   const int column_tiles_ = geometry_of(problem_.matrix).column_tiles();
   const double width_ = schedule_.tile_tokens;
   const double groups_ = std::max(problem_.groups, 1);

@@ -52,7 +52,7 @@ class Generation {
   /// Checks the limits that are this kernel's own. `objection_to` checks those that all kernels have.
   [[nodiscard]] virtual Objection objection_to_schedule(Layout layout, const Schedule& schedule) const = 0;
   [[nodiscard]] virtual bool has_tile_width(Layout layout, int tile_tokens) const = 0;
-  [[nodiscard]] virtual int block_threads(int consumers, int tile_tokens) const = 0;
+  [[nodiscard]] virtual int block_threads(Layout layout, int consumers, int tile_tokens) const = 0;
   /// The registers that each thread has at launch.
   [[nodiscard]] virtual int registers(Layout layout, int tile_tokens) const = 0;
   /// By default each stage of weights holds its own tails.

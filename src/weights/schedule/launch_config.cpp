@@ -23,8 +23,9 @@ constexpr int kRegistersPerFile = 16384;
 
 int blocks_by_registers(const MatrixInfo& matrix, const Schedule& schedule) {
   const Generation& generation = generation_of(schedule.kernel);
-  const int registers = generation.registers(multiplied_layout(matrix.layout, schedule.pipeline), schedule.tile_tokens);
-  const int warps = generation.block_threads(schedule.tile_rows / kTileRows, schedule.tile_tokens) / kLanes;
+  const Layout layout = multiplied_layout(matrix.layout, schedule.pipeline);
+  const int registers = generation.registers(layout, schedule.tile_tokens);
+  const int warps = generation.block_threads(layout, schedule.tile_rows / kTileRows, schedule.tile_tokens) / kLanes;
   return kRegistersPerFile / (registers * kLanes) / ceil_div(warps, kRegisterFiles);
 }
 

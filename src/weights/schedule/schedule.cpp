@@ -48,10 +48,11 @@ Kernel parse_kernel(std::string_view name) {
 std::string describe(const Schedule& schedule, Layout layout) {
   std::string text = pipeline_name(schedule.pipeline, layout);
   if (schedule.pipeline == Pipeline::full_decode) return text;
-  text += fmt::format(" {} {}x{} split {} stages {}", kernel_name(schedule.kernel), schedule.tile_rows,
-                      schedule.tile_tokens, schedule.split == kStreamK ? "even" : std::to_string(schedule.split),
-                      schedule.stages);
-  if (generation_of(schedule.kernel).traits.has_activation_ring) text += fmt::format("+{}", schedule.activation_stages);
+  text += fmt::format(" {} {}x{} split {}", kernel_name(schedule.kernel), schedule.tile_rows, schedule.tile_tokens,
+                      schedule.split == kStreamK ? "even" : std::to_string(schedule.split));
+  if (generation_of(schedule.kernel).traits.has_activation_ring) {
+    text += fmt::format(" stages {}+{}", schedule.stages, schedule.activation_stages);
+  }
   if (schedule.multicast) text += " multicast";
   if (schedule.blocks != 0) text += fmt::format(" blocks {}", schedule.blocks);
   if (schedule.pdl) text += " pdl";

@@ -15,10 +15,13 @@ using namespace layout;
 using cuda::sm80::MmaTile;
 
 /// The kernel decodes the weights again for every tile of tokens. Past this many tokens, `huffman`'s table look-ups
-/// cost more than transcoding once, by calculation.
-constexpr std::int64_t kMostHuffmanTokens = 1024;
+/// cost more than transcoding once.
+constexpr std::int64_t kMostHuffmanTokens = 384;
+/// Past this many, decoding once adds only about a tenth to the time of cuBLAS's product.
+constexpr std::int64_t kMostFusedTokens = 2048;
 
-constexpr std::array kStages{1, 2};
+/// The depth of the rings is compiled in, so a schedule's `stages` changes nothing.
+constexpr std::array kStages{1};
 
 class Sm80 final : public Generation {
  public:
@@ -39,11 +42,10 @@ class Sm80 final : public Generation {
     if (!has_tile_width(layout, schedule.tile_tokens)) {
       return "tile_tokens must be a power of two from 8 to 64, or another width that this layout's kernel has";
     }
-    const MmaTile tile{schedule.tile_tokens};
-    if (schedule.tile_rows < tile.fewest_consumers() * kTileRows)
-      return "a tile of over 64 tokens needs 128 rows or more";
-    if (schedule.tile_rows > tile.most_consumers() * kTileRows) return "the tile needs more registers than an SM has";
-    if (tile.most_stages() == 1 && schedule.stages > 1) return "a tile of over 96 tokens has one stage";
+    const MmaTile tile{layout, schedule.tile_tokens};
+    if (cuda::is_wide(schedule.tile_tokens) && schedule.tile_rows != tile.most_consumers() * kTileRows) {
+      return "a tile of 80 to 128 tokens has 256 rows, and a wider one 128";
+    }
     return std::nullopt;
   }
 
@@ -51,37 +53,39 @@ class Sm80 final : public Generation {
     return with_code(layout, [&]<class Code>(Code /*code*/) { return cuda::sm80::has_mma_tile<Code>(tile_tokens); });
   }
 
-  [[nodiscard]] int block_threads(int consumers, int tile_tokens) const override {
-    return consumers * MmaTile{tile_tokens}.consumer_threads();
+  [[nodiscard]] int block_threads(Layout layout, int consumers, int tile_tokens) const override {
+    const MmaTile tile{layout, tile_tokens};
+    return tile.running_consumers(consumers) * tile.consumer_threads();
   }
 
   [[nodiscard]] int registers(Layout layout, int tile_tokens) const override {
-    return round_up(MmaTile{tile_tokens}.registers(layout == Layout::huffman), 8);
+    return round_up(MmaTile{layout, tile_tokens}.registers(), 8);
   }
 
   /// A stage holds activations and planes, and the tails follow the stages. `consumer_bytes` is the room for one tail.
-  /// A schedule with more stages than the kernel has gets all that it has.
   [[nodiscard]] cuda::SharedOffsets shared_offsets(const MatrixInfo& matrix, const Schedule& schedule) const override {
     const Layout layout = multiplied_layout(matrix.layout, schedule.pipeline);
-    const int consumers = schedule.tile_rows / kTileRows;
+    const MmaTile tile{layout, schedule.tile_tokens};
+    const int consumers = tile.running_consumers(schedule.tile_rows / kTileRows);
     const int activation_bytes = kTileSteps * schedule.tile_tokens * cuda::kTokenStepBytes;
     const int table_bytes = layout == matrix.layout ? static_cast<int>(matrix.table_bytes) : 0;
     cuda::SharedOffsets shared;
-    shared.stages = std::min(schedule.stages, MmaTile{schedule.tile_tokens}.most_stages());
+    shared.stages = tile.stages();
     shared.activation_stages = kTileSteps * shared.stages;
-    shared.activations = cuda::SharedOffsets::kTable + round_up(table_bytes, cuda::kTokenStepBytes);
+    shared.activations = cuda::sm80::kTableOffset + round_up(table_bytes, cuda::kTokenStepBytes);
     shared.weights = shared.activations + activation_bytes;
     shared.stage_bytes = activation_bytes + consumers * tile_plane_bytes(layout);
     if (layout != Layout::dense) {
       shared.consumer_bytes = stage_filling_bytes(matrix) - tile_plane_bytes(matrix.layout) + kTailSlackBytes +
-                              (layout == Layout::block ? cuda::kTilePaletteBytes : 0);
+                              (layout == Layout::block ? static_cast<int>(sizeof(BlockCode::TileHeader)) : 0);
     }
     shared.total_bytes = shared.activations + shared.stages * shared.stage_bytes +
-                         (shared.stages + 1) * consumers * shared.consumer_bytes + cuda::sm80::kStowedBytes;
+                         (shared.stages + 1) * consumers * shared.consumer_bytes;
     return shared;
   }
 
   [[nodiscard]] Pipeline fastest_pipeline(Layout resident, std::int64_t tokens) const override {
+    if (tokens > kMostFusedTokens) return Pipeline::full_decode;
     return resident == Layout::huffman && tokens > kMostHuffmanTokens ? Pipeline::palette_transcode : Pipeline::direct;
   }
 

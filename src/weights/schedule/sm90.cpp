@@ -47,7 +47,7 @@ class Sm90 final : public Generation {
     return cuda::wgmma_widths(layout).has(tile_tokens);
   }
 
-  [[nodiscard]] int block_threads(int consumers, int /*tile_tokens*/) const override {
+  [[nodiscard]] int block_threads(Layout /*layout*/, int consumers, int /*tile_tokens*/) const override {
     return cuda::sm90::block_threads(consumers);
   }
 

@@ -55,18 +55,18 @@ std::vector<Schedule> schedules_to_test(const MatrixInfo& matrix, std::int64_t t
   }
   for (int tile_tokens = cuda::kMinTileTokens; tile_tokens <= cuda::sm80::kWidestMmaTile;
        tile_tokens += cuda::kMinTileTokens) {
-    const cuda::sm80::MmaTile tile{tile_tokens};
-    const int fewest_rows = 64 * tile.fewest_consumers();
+    const cuda::sm80::MmaTile tile{matrix.layout, tile_tokens};
     const int most_rows = 64 * tile.most_consumers();
+    const int fewest_rows = cuda::is_wide(tile_tokens) ? most_rows : 64;
     add({Pipeline::direct, Kernel::mma, tile_tokens, most_rows, 1, 1, 0, false, 2});
-    add({Pipeline::direct, Kernel::mma, tile_tokens, fewest_rows, 1, tile.most_stages()});
+    add({Pipeline::direct, Kernel::mma, tile_tokens, fewest_rows, 1, 1});
     add({Pipeline::direct, Kernel::mma, tile_tokens, fewest_rows, 8, 1});
-    add({Pipeline::direct, Kernel::mma, tile_tokens, std::min(most_rows, 192), 3, tile.most_stages()});
-    add({Pipeline::direct, Kernel::mma, tile_tokens, fewest_rows, kStreamK, tile.most_stages(), 0, false, 3});
+    add({Pipeline::direct, Kernel::mma, tile_tokens, std::max(fewest_rows, std::min(most_rows, 192)), 3, 1});
+    add({Pipeline::direct, Kernel::mma, tile_tokens, fewest_rows, kStreamK, 1, 0, false, 3});
     add({Pipeline::direct, Kernel::mma, tile_tokens, most_rows, kStreamK, 1, 0, false, 500});
   }
   add({Pipeline::exponent_decode, Kernel::mma, 32, 128, 1, 2});
-  add({Pipeline::palette_transcode, Kernel::mma, 128, 128, 1, 1});
+  add({Pipeline::palette_transcode, Kernel::mma, 128, 256, 1, 1});
   schedules.push_back({Pipeline::full_decode});
   EXPECT_GT(schedules.size(), 2) << "the GPU refuses nearly every schedule, so little would be tested";
   return schedules;
