@@ -24,7 +24,7 @@ from vllm_cache_support import (
 from vllm_support import assert_right, engine, generate, graphed, logits_in, model_of, saved
 
 pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
-pytestmark = pytest.mark.usefixtures("private_vllm", "copies_on_a_cpu")
+pytestmark = pytest.mark.usefixtures("private_vllm", "copies_on_a_cpu", "no_stale_pinning")
 
 
 @pytest.fixture
@@ -71,6 +71,19 @@ def copies_on_a_cpu(monkeypatch):
     monkeypatch.setattr(gpu_worker, "torch", types.SimpleNamespace(**vars(torch) | {"Event": Event}))
     monkeypatch.setattr(gpu_worker, "_select_swap_blocks_fn", lambda *_: copy_later)
     monkeypatch.setattr(spec.CPUOffloadingSpec, "get_worker", get_worker)
+
+
+@pytest.fixture
+def no_stale_pinning(monkeypatch):
+    """If an engine fails to start, vLLM unmaps its host memory but leaves it pinned. The next engine may get the same
+    addresses, and CUDA then copies zeros from them."""
+    from vllm.v1.kv_offload.cpu import gpu_worker
+
+    regions, pin = [], gpu_worker.pin_mmap_region
+    monkeypatch.setattr(gpu_worker, "pin_mmap_region", lambda region: (regions.append(region), pin(region)))
+    yield
+    for region in regions:
+        region.cleanup()
 
 
 def offloading(host_bytes=16 << 20, **settings):
