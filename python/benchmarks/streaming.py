@@ -57,7 +57,7 @@ def contenders(budget: str) -> dict[str, Callable[[Any], object]]:
         "diffusers-blocks": lambda model: offload_groups(model, offload_type="block_level", num_blocks_per_group=1),
         "diffusers-leaves": lambda model: offload_groups(model, offload_type="leaf_level"),
         "streamed": lambda model: wt.compress(model, exact=True, offload=True),
-        "packed": lambda model: wt.compress(model, exact=True, all_weights=True),
+        "packed": lambda model: wt.compress(model, all_weights=True),  # For the types other than BF16.
         "budget": lambda model: wt.compress(model, exact=True, memory=budget, offload=True),
     }
 
@@ -167,7 +167,7 @@ def main() -> None:
     ways = contenders(arguments.budget or ("4MB" if arguments.tiny else "16GiB"))
     expected: dict[str, torch.Tensor] = {}
     for contender, name in itertools.product(ways, arguments.types):
-        if contender not in ["resident", *(arguments.only or ways)]:
+        if contender not in ["resident", *(arguments.only or ways)] or (contender, name) == ("packed", "bf16"):
             continue
         row, latents = measure(TYPES[name], ways[contender], arguments)
         gc.collect()
