@@ -218,8 +218,12 @@ def _teach_layerwise_casting(module: Any) -> None:
     """diffusers casts an FP8 layer up for each call and then down again, which would leave it unpacked."""
 
     def cast_up(original: Any, hook: Any, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        held = [(part._parameters, *each) for part in layer.modules() for each in part._parameters.items()]
-        held = [(parameters, name, weight) for parameters, name, weight in held if weight is not None]
+        held: list[tuple[Any, str, Any]] = [
+            (part._parameters, name, weight)
+            for part in layer.modules()
+            for name, weight in part._parameters.items()
+            if weight is not None
+        ]
         narrow = [(parameters, name, weight) for parameters, name, weight in held if weight.dtype == hook.storage_dtype]
         packed = [(parameters, name, weight) for parameters, name, weight in narrow if isinstance(weight, PackedTensor)]
         # diffusers' two calls of `Module.to` take much of Python's time, so in inference a plain layer skips them.
