@@ -42,6 +42,13 @@ class Race {
   [[nodiscard]] bool uses_cublas() const { return device_.is_cuda() && has_cublas(); }
   [[nodiscard]] const MatrixInfo& info() const { return packed_.front().info(); }
 
+  [[nodiscard]] bool can_run(std::int64_t tokens) const {
+    const auto decodes = [&](const std::vector<Linear>& layers) {
+      return layers.front().schedule({.tokens = tokens}).pipeline == Pipeline::full_decode;
+    };
+    return !device_.is_cuda() || uses_cublas() || !(decodes(packed_) || decodes(uncompressed_));
+  }
+
   double speed_up(std::int64_t tokens) {
     const Product product{x_.as<Bf16>(), y_.as<Bf16>(), tokens};
     const double control = uses_cublas() ? best_of_cublas(product) : microseconds(uncompressed_, product);
@@ -103,6 +110,7 @@ std::string measure_gain(Layout layout, Device device) {
   std::int64_t gains_up_to = 0;
   double worst = HUGE_VAL;
   for (const std::int64_t tokens : counts) {
+    if (!race.can_run(tokens)) continue;
     const double speed_up = race.speed_up(tokens);
     figures.push_back(fmt::format("{:.2f}x at {}", speed_up, tokens));
     worst = std::min(worst, speed_up);

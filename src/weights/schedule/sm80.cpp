@@ -14,11 +14,10 @@ namespace {
 using namespace layout;
 using cuda::sm80::MmaTile;
 
-/// The kernel decodes the weights again for every tile of tokens. Past this many tokens, `huffman`'s table look-ups
-/// cost more than transcoding once.
-constexpr std::int64_t kMostHuffmanTokens = 384;
-/// Past this many, decoding once adds only about a tenth to the time of cuBLAS's product.
-constexpr std::int64_t kMostFusedTokens = 2048;
+/// The kernel decodes the weights again for every tile of tokens. Past this many tokens, that costs more than decoding
+/// once for cuBLAS. `huffman`'s table look-ups get there sooner.
+constexpr std::int64_t kMostFusedTokens = 1024;
+constexpr std::int64_t kMostHuffmanTokens = 448;
 
 /// The depth of the rings is compiled in, so a schedule's `stages` changes nothing.
 constexpr std::array kStages{1};
@@ -85,8 +84,8 @@ class Sm80 final : public Generation {
   }
 
   [[nodiscard]] Pipeline fastest_pipeline(Layout resident, std::int64_t tokens) const override {
-    if (tokens > kMostFusedTokens) return Pipeline::full_decode;
-    return resident == Layout::huffman && tokens > kMostHuffmanTokens ? Pipeline::palette_transcode : Pipeline::direct;
+    const std::int64_t most = resident == Layout::huffman ? kMostHuffmanTokens : kMostFusedTokens;
+    return tokens > most ? Pipeline::full_decode : Pipeline::direct;
   }
 
   [[nodiscard]] int activation_stages(const MatrixInfo& /*matrix*/, Schedule /*schedule*/,

@@ -207,7 +207,7 @@ TEST(MmaKernel, TakesTheSchedulesThatEarlierReleasesStored) {
 
 TEST(MmaKernel, IsTheRulesChoiceOnEveryGpuButHopper) {
   const MatrixInfo info = matrix(Layout::palette, 24576, 6144, 48);
-  for (const int tokens : {1, 100, 129, 2048}) {
+  for (const int tokens : {1, 100, 129, 1024}) {
     EXPECT_EQ(best_schedule(info, tokens, h100()).kernel, Kernel::wgmma);
     for (const GpuProperties& gpu : {a100(), rtx5090()}) {
       const Schedule best = best_schedule(info, tokens, gpu);
