@@ -257,12 +257,24 @@ class Tables:
         def title(row: Row) -> tuple[str]:
             if row["pipeline"] == "full-decode":
                 return (f"`full-decode` from `{row['layout']}`",)
-            return (f"`{row['pipeline']}`" + (", `mma.sync` kernel" if row["kernel"] == "mma" else ""),)
+            return (f"`{row['pipeline']}`",)
 
         products = matching(self._rows(name), subject="product", pdl=False)
         cases = grouped(products, lambda row: (title(row), shape_of(row), row["tokens"]))
         best = (max(rows, key=lambda row: row["speedup_over_cublas"]) for rows in cases.values())
         return by_tokens(["Tokens"], dict(sorted(grouped(best, title).items())), "speedup_over_cublas")
+
+    def stand_in(self, name: str = "bench-mma") -> Table:
+        """The fused kernel against CUTLASS, as a range over the shapes. `full-decode` is calculated, since cuBLAS would
+        have used instructions that the older cards lack."""
+        rows = self._rows(name)
+        lines = {(f"`{layout}`",): rule_rows(rows, layout, pdl=False) for layout in LAYOUTS}
+        decodes = {shape_of(row): row["microseconds"] for row in matching(rows, subject="decode", layout="palette")}
+        lines["`full-decode`, calculated",] = [
+            row | {"speedup_over_cutlass": row["microseconds"] / (row["microseconds"] + decodes[shape_of(row)])}
+            for row in matching(rows, subject="cutlass")
+        ]
+        return by_tokens(["Tokens"], lines, "speedup_over_cutlass")
 
     def kinds(self, name: str = "bench-kinds") -> Table:
         """For each kind of weights, as a range over the shapes and counts."""
