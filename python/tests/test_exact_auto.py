@@ -227,6 +227,24 @@ def test_a_second_start_tests_only_the_ends_of_each_run(blas, new_process):
     assert blas.start(new_process) == blas.expected and blas.counts == {1, 2, 4, COUNTS}
 
 
+def test_a_search_goes_from_its_largest_product_down_so_that_memory_is_reused(blas, new_process, monkeypatch):
+    counts = []
+    watched = types.SimpleNamespace(linear=lambda x, *others: counts.append(len(x)) or blas.linear(x, *others))
+    monkeypatch.setattr(_exact, "F", watched)
+    assert blas.start(new_process) == blas.expected
+    assert counts[:COUNTS] == list(range(COUNTS, 0, -1))
+
+
+@pytest.mark.gpu
+def test_finding_the_orders_of_a_head_reserves_only_a_few_of_its_outputs():
+    head = bf16_linear(49152, 576, bias=False).cuda()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    wt.PackedLinear.from_linear(head, exact=True)
+    assert torch.cuda.max_memory_reserved() - before < 10 * _exact._MOST_TOKENS * 49152 * 2
+
+
 def test_orders_that_no_longer_hold_are_found_again_and_replaced(blas, new_process):
     blas.start(new_process)
     blas.others = {4, 5, 6}

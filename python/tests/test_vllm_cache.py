@@ -199,6 +199,10 @@ def test_sinks(prompts_path, tmp_path, small_scratch, monkeypatch):
     from transformers.models.llama import modeling_llama
     from vllm.model_executor.layers.attention import Attention
 
+    from welter.integrations.vllm.cache.layers import pack_new_layers
+
+    pack_new_layers()  # It replaces `Attention.__init__` once in a process, and this test's own must go around that.
+
     def with_sinks(*args, initialise=Attention.__init__, **kwargs):
         initialise(*args, **kwargs | {"sinks": torch.tensor(sinks)})
 

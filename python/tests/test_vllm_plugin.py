@@ -105,7 +105,7 @@ def test_an_older_vllm_is_refused_by_its_number_and_a_newer_one_is_tried(llama, 
     [
         ({"layout": "zip"}, "unknown layout 'zip'"),
         ({"additional_config": {"welter": {"layuot": "huffman"}}}, "takes .*layout.*not .*layuot"),
-        ({"welter": {"exact": "yes"}}, "takes .*true or .auto.*not .*yes"),
+        ({"welter": {"exact": "yes"}}, "takes .*true or false.*not .*yes"),
         ({"welter": {"memory": "1kB"}}, "least"),
         ({"welter": {"plan": "no-plan.json"}}, "no-plan.json"),
         ({"load_format": "runai_streamer"}, "cannot read a bundle"),

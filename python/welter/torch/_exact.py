@@ -123,7 +123,9 @@ class Probe:
 
         def agreeing(counts: list[int], thorough: bool) -> list[int]:
             differs = torch.zeros(len(counts), dtype=torch.bool, device=x.device)
-            for index, tokens in enumerate(counts):
+            # The largest comes first, so that the others reuse its memory. In rising order, PyTorch would keep a new
+            # block for each count, and so take all that the GPU has free.
+            for index, tokens in sorted(enumerate(counts), key=lambda each: -each[1]):
                 # cuBLASLt picks its algorithm by alignment, which a copy has.
                 runs = (x[first : first + tokens].clone() for first in range(0, enough, tokens))
                 outputs = [F.linear(run, self.weight, self.bias) for run in (runs if thorough else [x[:tokens]])]
