@@ -147,12 +147,13 @@ class Tables:
         return [["", *SERVING_FIGURES], ["Most", *map(cell, SERVING_FIGURES)]]
 
     def engine(self, *names: str) -> Table:
-        """Speed-ups over the BF16 in the same file, and how many times as many tokens the cache holds."""
+        """Speed-ups over the first contender in the same file, and how many times as many tokens the cache holds."""
         columns: dict[str, dict[str, str]] = {}
         for rows in map(self._rows, names or ["engine"]):
-            controls = {row["figure"]: row for row in matching(rows, model="bf16") if "busy" not in row["figure"]}
+            first = rows[0]["model"]
+            controls = {row["figure"]: row for row in matching(rows, model=first) if "busy" not in row["figure"]}
             for row in rows:
-                if row["model"] == "bf16" or not (control := controls.get(row["figure"])):
+                if row["model"] == first or not (control := controls.get(row["figure"])):
                     continue
                 if "milliseconds" in row:
                     title, gain = row["figure"].capitalize(), control["milliseconds"] / row["milliseconds"]
