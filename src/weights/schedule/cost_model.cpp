@@ -116,7 +116,9 @@ class Estimate {
   /// The warpgroups of a relay share an SM as consumers do, and each takes a part of the tiles.
   [[nodiscard]] double relay() const {
     constexpr int kWarpgroups = cuda::kRelayWarpgroups;
-    return tiles() * (pace_of(kWarpgroups, kWarpgroups) / kWarpgroups + kHandOver + width_ * kHandOverPerToken);
+    // The other estimates for `huffman` run about this much above its times, and this one must rank among them.
+    const double scale = layout_ == Layout::huffman ? 1.2 : 1;
+    return scale * tiles() * (pace_of(kWarpgroups, kWarpgroups) / kWarpgroups + kHandOver + width_ * kHandOverPerToken);
   }
 
   /// Every SM gets the same memory bandwidth. Where a few SMs have one block more, those finish alone, at their own
