@@ -351,6 +351,20 @@ class Tables:
         shape = ["Requests x length", "Heads", "Query tokens", "Bits"]
         return [[*shape, "FA3 / Welter, µs", "Speed-up", "Error, over FA3's"], *lines]
 
+    def kv_offloading(self, name: str = "kv-offloading") -> Table:
+        rows = {(row["model"], row["figure"]): row for row in self._rows(name)}
+        held = [
+            rows[model, "memory"]["host_tokens"] * 2**30 / rows[model, "memory"]["host_bytes"]
+            for model in ("bf16", "kv")
+        ]
+        lines = [["Tokens in a GiB of host memory", *(f"{it:,.0f}" for it in held), f"{held[1] / held[0]:.2f}"]]
+        for model, figure in rows:
+            if model == "kv" and figure.startswith("restore"):
+                times = [rows[each, figure]["milliseconds"] for each in ("bf16", "kv")]
+                label = f"Restoring {int(figure.split()[1]):,} tokens, ms"
+                lines.append([label, *(f"{it:.1f}" for it in times), f"{times[0] / times[1]:.2f}"])
+        return [["Figure", "BF16", "Packed", "Gain"], *lines]
+
     def kv_cache_real(self, name: str = "kv-cache-real") -> Table:
         lines = (
             [
