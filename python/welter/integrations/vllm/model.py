@@ -28,16 +28,18 @@ from welter.torch.tracing import find_swiglu
 def prepare_engine(engine: Any) -> None:
     """What must be set before a packed model is built."""
     options = options_of(engine)
-    if options.layout != "dense":
-        patches.reload_layer_by_layer()
-        if _has_pdl(engine):
-            patches.wait_first_in_compiled_kernels()
-        if options.mode == "fast" and _has_pdl(engine):
-            norm.prefer_our_norm(engine)
-        if options.mode in ("fast", "auto") and _has_pdl(engine) and not _needs_ordinary_launches(engine):
-            # Inductor's own kernels then take part in PDL too. Its norm is one of them under "auto", since ours adds in
-            # another order.
-            engine.compilation_config.inductor_compile_config.setdefault("triton.enable_pdl", True)
+    if options.layout == "dense":
+        return
+    patches.reload_layer_by_layer()
+    if not _has_pdl(engine):
+        return
+    patches.wait_first_in_compiled_kernels()
+    if options.mode == "fast":
+        norm.prefer_our_norm(engine)
+    if options.mode in ("fast", "auto") and not _needs_ordinary_launches(engine):
+        # Inductor's own kernels then take part in PDL too. Its norm is one of them under "auto", since ours adds in
+        # another order.
+        engine.compilation_config.inductor_compile_config.setdefault("triton.enable_pdl", True)
 
 
 def may_fuse_swiglu(engine: Any) -> bool:
