@@ -54,7 +54,19 @@ def matrix_of(layer):
     return layer.weight._storage.matrix
 
 
+def test_where_no_kernel_follows_bf16_auto_looks_for_no_order_and_says_so_once(caplog, monkeypatch):
+    linear, x = bf16_linear(), activations(5, 256)
+    auto, fast = (wt.PackedLinear.from_linear(linear, exact=exact) for exact in ("auto", False))
+    monkeypatch.setattr(matrix.Matrix, "exact_schedules", lambda self: pytest.fail("auto looked for an order"))
+    with torch.no_grad():
+        for tokens in (5, 3):
+            assert_same_bits(auto(x[:tokens]), fast(x[:tokens]))
+    (note,) = notes(caplog)
+    assert "products on cpu" in note
+
+
 def test_auto_takes_a_known_order_in_silence_and_any_other_fast_and_says_so_once(caplog, monkeypatch):
+    monkeypatch.setattr(matrix, "follows_bf16", lambda _: True)
     linear = bf16_linear()
     auto, fast = (wt.PackedLinear.from_linear(linear, exact=exact) for exact in ("auto", False))
     matrix_of(auto).exact_schedules().set(5, True, 1)
@@ -75,7 +87,8 @@ def test_auto_takes_a_known_order_in_silence_and_any_other_fast_and_says_so_once
     assert "3 tokens times a 384x256 matrix on cpu" in note
 
 
-def test_auto_keeps_plain_order_past_the_checked_counts_but_not_where_a_check_failed(caplog):
+def test_auto_keeps_plain_order_past_the_checked_counts_but_not_where_a_check_failed(caplog, monkeypatch):
+    monkeypatch.setattr(matrix, "follows_bf16", lambda _: True)
     auto = wt.PackedLinear.from_linear(bf16_linear())
     held, used = matrix_of(auto), []
     held.exact_schedules().set(matrix.LARGER_COUNTS, True, 1)

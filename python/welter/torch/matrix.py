@@ -45,7 +45,8 @@ class Matrix:
         self.address, self.info, self.device, self.mode, self.transposed = address, info, device, mode, transposed
         self._rows, self._width = info.out_features, info.in_features
         self._blas_settings: object = None
-        self._first_mode = "exact" if mode == "auto" else mode
+        self._follows_bf16 = mode == "auto" and follows_bf16(device)
+        self._first_mode = "exact" if self._follows_bf16 else "fast" if mode == "auto" else mode
         self._linears: dict[tuple[str, str], _core.Linear] = {}
 
     @functools.cached_property
@@ -55,10 +56,6 @@ class Matrix:
     @property
     def follows_plan(self) -> bool:
         return self.mode in ("fast", "auto")
-
-    @functools.cached_property
-    def _copies_irregular_inputs(self) -> bool:
-        return self.mode == "auto" and follows_bf16(self.device)
 
     @functools.cached_property
     def _can_follow_experts(self) -> bool:
@@ -103,7 +100,7 @@ class Matrix:
             is_irregular = not x.is_contiguous() or x.dim() == 1 or not (bias is None or bias.is_contiguous())
             if is_irregular and self.mode == "exact":
                 return self._multiply_in_pytorch(x, bias)
-            if self._copies_irregular_inputs and (is_irregular or x.data_ptr() % _PROBED_ALIGNMENT_BYTES):
+            if self._follows_bf16 and (is_irregular or x.data_ptr() % _PROBED_ALIGNMENT_BYTES):
                 # PyTorch most likely adds as it would for a contiguous copy, but no probe has shown that.
                 note_fast_order("a strided or unaligned input")
                 x = x.clone(memory_format=torch.contiguous_format)
@@ -114,8 +111,11 @@ class Matrix:
         rows, stride = (x, width) if x.is_contiguous() else _as_rows(x, width)
         address, epilogue = rows.data_ptr(), rounding if swiglu else "none"
         linear = self._linear(self._first_mode, epilogue)
-        if self.mode == "auto" and linear.workspace_bytes(address, tokens, stride, bias_address) is None:
-            linear = self._linear(self._mode_for_unknown_order(tokens, bias is not None), epilogue)
+        if self._follows_bf16:
+            if linear.workspace_bytes(address, tokens, stride, bias_address) is None:
+                linear = self._linear(self._mode_for_unknown_order(tokens, bias is not None), epilogue)
+        elif self.mode == "auto" and tokens and not _has_noted_fast_order:
+            note_fast_order(f"products on {self.device}")
         runner: _core.Linear | _core.LayerInPass = linear
         for hook in _thread.hooks:
             runner = hook(self, tokens, linear) or runner

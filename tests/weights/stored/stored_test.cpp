@@ -27,7 +27,7 @@ TEST_P(Stored, PacksValuesOfAnyKindAsTheCpuDoesAndDecodesThem) {
       EXPECT_TRUE(decoded.download() == original) << "seed " << seed;
       return packed ? packed->download() : ByteVector();
     };
-    EXPECT_TRUE(packed_on(queue) == packed_on({.threads = 2})) << "seed " << seed;
+    EXPECT_TRUE(packed_on(queue) == packed_on({.device = {}, .threads = 2})) << "seed " << seed;
   }
 }
 
