@@ -261,6 +261,14 @@ def test_a_lora_as_a_hook_and_a_merge_of_models(server):
     assert digests[0] == digests[1] and len(set(digests[0])) == 3
 
 
+def test_models_from_either_loader_merge_under_a_lora(server):
+    digests = set()
+    for first, second in itertools.product((packed_model, stock_model), repeat=2):
+        merged = Node("ModelMergeSimple", model1=first("flux"), model2=second("flux-diffusers"), ratio=0.5)
+        digests.add(draw(server, with_lora(merged, "flux"))["digest"])
+    assert len(digests) == 1 and draw(server, merged)["digest"] not in digests
+
+
 def test_a_lora_survives_hooks_and_saving_before_and_after_the_first_image(server):
     inputs, seed = Node("Inputs", width=768, shape=str(FLUX[2])), next(fresh_numbers)
     hook = Node("CreateHookLoraModelOnly", lora_name="flux.safetensors", strength_model=0.5)

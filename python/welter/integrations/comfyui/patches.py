@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import comfy.lora
 import comfy.memory_management
 import comfy.model_management
 import comfy.ops
@@ -52,6 +53,11 @@ def _interpret_gathered_like(original: Any, tensors: list[Any], gathered: Tensor
     return original([_unless_packed(tensor) for tensor in tensors], gathered)
 
 
+def _prefetch_prepared_value(original: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """A merge makes one model's weights the patches of another. A packed one stays out of the buffer for patches."""
+    return original(value, *args, **kwargs) if packed_part(value) is None else value
+
+
 def _unless_packed(tensor: Any) -> Any:
     return tensor if packed_part(tensor) is None else None
 
@@ -80,4 +86,5 @@ _wrap(comfy.ops, "cast_bias_weight", cast_and_merge)
 _wrap(comfy.ops, "fp8_linear", _fp8_linear)
 _wrap(comfy.memory_management, "vram_aligned_size", _vram_aligned_size)
 _wrap(comfy.memory_management, "interpret_gathered_like", _interpret_gathered_like)
+_wrap(comfy.lora, "prefetch_prepared_value", _prefetch_prepared_value)
 _wrap(comfy.utils, "load_safetensors", _load_safetensors)
