@@ -81,11 +81,13 @@ def tuned_vllm_layer(dense: nn.Module, tokens: int, time: Callable[[Layer], floa
 
 def auto_layer(dense: nn.Module) -> Layer:
     count = len(dense.down_proj)
-    gate_up = pack(dense.gate_up_proj.data, "palette", paired=True, mode="auto")._storage.matrix
-    down = pack(dense.down_proj.data, "palette", mode="auto")._storage.matrix
+    # These own the packed bytes, so the layer must hold them and not only their matrices.
+    packed_gate_up = pack(dense.gate_up_proj.data, "palette", paired=True, mode="auto")
+    packed_down = pack(dense.down_proj.data, "palette", mode="auto")
     epilogue = rounding.in_experts("auto", dense.down_proj.device.type) or "swiglu"
 
     def layer(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        gate_up, down = packed_gate_up._storage.matrix, packed_down._storage.matrix
         routing = Routing(chosen, count, shares)
         rows = gate_up.multiply_grouped(x, routing.token_ends, True, routing.sources, False, True, None, epilogue)
         rows = down.multiply_grouped(rows, routing.token_ends, False, None, True, True, routing.scales)

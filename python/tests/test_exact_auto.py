@@ -384,7 +384,8 @@ def test_experts_can_weight_each_sum_before_rounding_it(device, tokens):
 
 
 def test_scales_that_do_not_fit_are_refused():
-    held, x = pack(activations(2, 64, 64), "palette")._storage.matrix, activations(3, 64)
+    packed = pack(activations(2, 64, 64), "palette")
+    held, x = packed._storage.matrix, activations(3, 64)
     ends = torch.tensor([1, 3], dtype=torch.int32)
     with pytest.raises(RuntimeError, match=r"scales must be one torch\.float32"):
         held.multiply_grouped(x, ends, unsplit=True, scales=torch.ones(2))
