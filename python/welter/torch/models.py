@@ -252,8 +252,8 @@ def compress(
 def warm_up(model: nn.Module, tokens: Iterable[int]) -> None:
     """Lets a model with `exact` use fused kernels at these token counts, wherever they match PyTorch on its GPU.
 
-    Loading does this for every count up to a few thousand. At any other, `exact=True` decodes the
-    weight for PyTorch, and "auto" takes the order that is likeliest to be BF16's.
+    Loading does this for every count up to a few thousand. At any other, `exact=True` decodes the weight for PyTorch.
+    There "auto" adds in plain order if PyTorch did at the largest counts that were checked, and else in the fastest.
     """
     token_counts = list(tokens)
     if any(count < 1 for count in token_counts):

@@ -26,8 +26,8 @@ def asked_of(engine: Any) -> dict[str, Any]:
     is_typed = isinstance(asked, dict) and all(isinstance(value, _TYPES.get(key, ())) for key, value in asked.items())
     if not is_typed or asked.get("exact") not in (None, True, False, "auto"):
         raise ValueError(
-            '--additional-config takes some of {"welter": {"layout": NAME, "exact": true or false, "memory": SIZE, '
-            f'"plan": FILE, "base": FOLDER, "kv_cache": "palette", "kv_pool": FRACTION}}}}, '
+            '--additional-config takes some of {"welter": {"layout": NAME, "exact": "auto", true or false, '
+            '"memory": SIZE, "plan": FILE, "base": FOLDER, "kv_cache": "palette", "kv_pool": FRACTION}}, '
             f'not {{"welter": {asked!r}}}'
         )
     return asked
