@@ -20,6 +20,7 @@ import contenders
 from harness import Row, report, save
 
 WINDOWS, WINDOW_STEPS, SETTLING_STEPS = 3, 24, 12
+PROMPTS = 12  # Of each length. The first is not counted.
 MOST_PROFILED_CONTEXT = 1024  # Longer prompts take seconds to read again, and their steps keep any GPU busy.
 STEPS = SETTLING_STEPS + WINDOWS * WINDOW_STEPS + 1
 
@@ -164,7 +165,7 @@ def measure(name: str, options: list[str], arguments: argparse.Namespace) -> lis
     for batch, context in steps:
         report(rows, about | timed(f"step {batch}x{context}", engine.steps(batch, context)))
     for length in arguments.prompts:
-        report(rows, about | timed(f"prompt {length}", [engine.answer([(length, 1)]) for _ in range(6)][1:]))
+        report(rows, about | timed(f"prompt {length}", [engine.answer([(length, 1)]) for _ in range(PROMPTS)][1:]))
     draw = random.Random(1)
     load = [(draw.randrange(100, 1000), draw.randrange(50, 450)) for _ in range(arguments.requests)]
     if load:
