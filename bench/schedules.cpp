@@ -32,10 +32,12 @@ void apply_edit(Schedule& schedule, std::string_view edit) {
     schedule.multicast = parse_count(name, value) != 0;
   } else if (name == "pdl") {
     schedule.pdl = parse_count(name, value) != 0;
+  } else if (name == "adds_in_workspace") {
+    schedule.adds_in_workspace = parse_count(name, value) != 0;
   } else if (field != kScheduleFields.end()) {
     schedule.*field->member = parse_count(name, value);
   } else {
-    std::string names = "pipeline, kernel, multicast, pdl";
+    std::string names = "pipeline, kernel, multicast, pdl, adds_in_workspace";
     for (const ScheduleField& known : kScheduleFields) names += fmt::format(", {}", known.name);
     throw Error(fmt::format("a schedule has no field {:?}; its fields are {}", name, names));
   }

@@ -69,6 +69,9 @@ struct Schedule {
   /// Programmatic dependent launch: load weights while the stream's previous kernel still runs. That kernel must not
   /// be the one that writes the packed matrix.
   bool pdl = false;
+  /// If set, `wgmma` adds the parts of a split through the workspace, as `mma` always does, and not within a cluster.
+  /// The bits are the same. Plans do not store it, since Stream-K does as well where the order is free.
+  bool adds_in_workspace = false;
 
   bool operator==(const Schedule&) const = default;
 };

@@ -61,8 +61,8 @@ std::uint64_t new_nonce() {
   return random() | 1;
 }
 
-bool has_following_kernel(Layout multiplied, const Schedule& schedule, bool is_grouped) {
-  return schedule.kernel == Kernel::wgmma && cuda::has_following_kernel(multiplied, schedule.tile_tokens, is_grouped);
+bool has_following_kernel(Layout multiplied, const Schedule& schedule) {
+  return schedule.kernel == Kernel::wgmma && cuda::has_following_kernel(multiplied);
 }
 
 /// `product` has its strides filled in, and every token of its x starts on a 16-byte boundary.
@@ -164,7 +164,7 @@ std::size_t ScheduledProduct::staged_y_bytes(const Product& complete) const {
       schedule_.pipeline == Pipeline::full_decode
           ? is_gated(complete.epilogue)
           : cuda::follows_engine(complete.epilogue) &&
-                !has_following_kernel(multiplied_layout(matrix_.layout, schedule_.pipeline), schedule_, false);
+                !has_following_kernel(multiplied_layout(matrix_.layout, schedule_.pipeline), schedule_);
   return is_separate ? round_up(complete.tokens * matrix_.out_features * sizeof(Bf16), kWorkspaceAlignment) : 0;
 }
 
@@ -281,7 +281,7 @@ void multiply_routed(const PackedView& experts, const Routing& routing, const Pr
   const GemmProblem problem{info, complete.tokens, gpu, groups.count, routing.is_unsplit ? 1 : 0};
   const Schedule schedule = given ? *given : best_grouped_schedule(problem, generation_of(gpu));
   if ((routing.scales != nullptr || cuda::follows_engine(complete.epilogue)) &&
-      !has_following_kernel(info.layout, schedule, true)) {
+      !has_following_kernel(info.layout, schedule)) {
     throw Error("on a GPU, only `palette` experts on Hopper take scales, swiglu_eager or swiglu_compiled");
   }
   const LaunchConfig config = configure_launch(info, complete.tokens, groups.count, schedule);

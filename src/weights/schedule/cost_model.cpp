@@ -49,8 +49,8 @@ struct Occupancy {
 Occupancy occupancy_of(const MatrixInfo& matrix, const LaunchConfig& config, const Schedule& schedule,
                        const GpuProperties& gpu) {
   const int resident = std::max(resident_blocks(matrix, config, schedule, gpu), 1);
-  const int cluster = config.partition.blocks_per_item();
-  const std::int64_t blocks = std::int64_t{config.partition.clusters()} * cluster;
+  const int cluster = config.partition.cluster_blocks();
+  const std::int64_t blocks = config.partition.blocks();
   // A cluster must fit into one GPC of about 16 SMs, and one SM in eleven is left over from those.
   constexpr int kGpcSms = 16;
   const bool needs_gpc = cluster > 2;
@@ -129,9 +129,8 @@ class Estimate {
     const double evenly = bytes * speed_ / (problem_.gpu.memory_gigabytes_per_second * 1e3 * kMemoryEfficiency);
     // Under PDL the same happens to a launch that leaves room for one block more than it needs.
     if (occupancy_.starts_early && occupancy_.at_once > 1) return evenly * (1 + costs_.crowded_memory);
-    if (occupancy_.waves > 1 || partition_.blocks_per_item() > 2) return evenly;
-    const double common_fraction = (occupancy_.at_once - 1.0) * problem_.gpu.multiprocessors /
-                                   (partition_.clusters() * partition_.blocks_per_item());
+    if (occupancy_.waves > 1 || partition_.cluster_blocks() > 2) return evenly;
+    const double common_fraction = (occupancy_.at_once - 1.0) * problem_.gpu.multiprocessors / blocks_;
     return std::max(evenly, evenly * common_fraction + computing / occupancy_.at_once * costs_.stragglers);
   }
 
@@ -151,8 +150,7 @@ class Estimate {
     return costs_.launch + (occupancy_.waves - 1) * costs_.later_wave +
            items * (costs_.item + consumers_ * width_ * costs_.item_per_output) +
            (occupancy_.starts_early ? 0 : decoder_.cold) + (schedule_.multicast ? costs_.multicast : 0) +
-           decoder_.block * partition_.clusters() * partition_.blocks_per_item() +
-           std::max(in_flight - costs_.fair_bytes, 0.0) * costs_.per_unfair_byte +
+           decoder_.block * blocks_ + std::max(in_flight - costs_.fair_bytes, 0.0) * costs_.per_unfair_byte +
            std::min<double>(is_relay_ ? cuda::kRelayStages : schedule_.stages, tiles()) * occupancy_.at_once *
                consumers_ * costs_.filling_a_stage;
   }
@@ -160,12 +158,13 @@ class Estimate {
   [[nodiscard]] double reduction() const {
     const double size = consumers_ * width_;
     if (schedule_.split == 1) return 0;
-    if (schedule_.split != kStreamK) {
+    if (partition_.splits_in_cluster) {
       return costs_.split + size * occupancy_.in_all * costs_.split_per_output +
              schedule_.split * costs_.split_per_part + (schedule_.split > 2 ? costs_.split_past_two_parts : 0);
     }
     if (partition_.chained) return size * costs_.chain_per_output;
-    const int parts = ceil_div(column_tiles_, partition_.range_start(1));
+    const int parts =
+        schedule_.split == kStreamK ? ceil_div(column_tiles_, partition_.range_start(1)) : schedule_.split;
     return costs_.stream_k +
            size * occupancy_.at_once * (costs_.stream_k_per_output + parts * costs_.stream_k_per_part_output);
   }
@@ -183,6 +182,7 @@ class Estimate {
       is_relay_ ? Occupancy{1, 1, 1, false, 0} : occupancy_of(problem_.matrix, config_, schedule_, problem_.gpu);
   const DecoderCosts& decoder_ = layout_ == Layout::huffman ? costs_.huffman : costs_.light;
   const int column_tiles_ = geometry_of(problem_.matrix).column_tiles();
+  const double blocks_ = static_cast<double>(partition_.blocks());
   const double consumers_ = partition_.consumers;
   const double width_ = schedule_.tile_tokens;
 };

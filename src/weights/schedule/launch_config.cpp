@@ -54,6 +54,10 @@ void partition_stream_k(Partition& partition, int clusters, int column_tiles) {
   partition.chained = partition.range_tiles >= column_tiles;
 }
 
+bool splits_in_cluster(const Schedule& schedule) {
+  return generation_of(schedule.kernel).traits.has_clusters && schedule.split > 1 && !schedule.adds_in_workspace;
+}
+
 bool within(int value, int least, int most) { return value >= least && value <= most; }
 
 }  // namespace
@@ -72,7 +76,7 @@ SharedOffsets Generation::shared_offsets(const MatrixInfo& matrix, const Schedul
   shared.consumer_bytes = round_up(tile_plane_bytes(layout) + tail_bytes, kTileAlignment);
   shared.stage_bytes = consumers * shared.consumer_bytes;
   shared.total_bytes = shared.weights + shared.stages * shared.stage_bytes;
-  if (traits.has_clusters && schedule.split > 1) {
+  if (splits_in_cluster(schedule)) {
     // The parts of a split-K are added up in the memory that held the rings.
     constexpr int kFragmentBytes = kLanes * 4 * sizeof(float);
     const int reduction_bytes =
@@ -109,7 +113,7 @@ Objection objection_to(const MatrixInfo& matrix, const Schedule& schedule, const
   const Generation& generation = generation_of(schedule.kernel);
   if (const Objection to_gpu = generation.objection_to_gpu(gpu)) return to_gpu;
   if (const Objection on_any_gpu = objection_to(matrix, schedule)) return on_any_gpu;
-  if (generation.traits.has_clusters && std::max(schedule.split, schedule.multicast ? 2 : 1) > gpu.largest_cluster) {
+  if ((splits_in_cluster(schedule) ? schedule.split : schedule.multicast ? 2 : 0) > gpu.largest_cluster) {
     return "its cluster of blocks does not fit into the part of the GPU that this process may use";
   }
   if (generation.shared_offsets(matrix, schedule).total_bytes > gpu.shared_bytes_per_block) {
@@ -124,6 +128,7 @@ LaunchConfig configure_launch(const MatrixInfo& matrix, std::int64_t tokens, int
   Partition& partition = config.partition;
   partition.consumers = schedule.tile_rows / kTileRows;
   partition.split = std::max(schedule.split, 1);
+  partition.splits_in_cluster = splits_in_cluster(schedule);
   const Geometry geometry = geometry_of(matrix);
   partition.part_steps = ceil_div(geometry.steps(), partition.split);
   partition.multicast_blocks = schedule.multicast ? 2 : 1;
@@ -157,8 +162,8 @@ LaunchConfig configure_launch(const MatrixInfo& matrix, std::int64_t tokens, int
   partition.by_last_band_tiles = Divisor((partition.token_tiles - 1) % partition.band_tiles + 1);
   partition.by_column_tiles = Divisor(geometry.column_tiles());
 
-  if (schedule.split == kStreamK || (!traits.has_clusters && schedule.split > 1)) {
-    const std::size_t blocks = static_cast<std::size_t>(partition.clusters()) * partition.blocks_per_item();
+  if (schedule.split == kStreamK || (schedule.split > 1 && !partition.splits_in_cluster)) {
+    const std::size_t blocks = partition.blocks();
     config.partial_bytes = blocks * schedule.tile_rows * schedule.tile_tokens * sizeof(float);
     config.flag_bytes = blocks * partition.consumers * kStrips * sizeof(std::uint64_t);
   }

@@ -67,6 +67,12 @@ void for_partitions(const GemmProblem& problem, Schedule schedule, const Visit& 
     if (problem.parts == 0 ? has_room : schedule.split == problem.parts) visit(schedule);
   }
   const Generation::Traits& traits = generation_of(schedule.kernel).traits;
+  // Clusters of over two blocks leave some SMs idle, or crowd others.
+  if (traits.has_clusters && problem.groups == 0 && problem.parts > 2) {
+    schedule.split = problem.parts;
+    schedule.adds_in_workspace = true;
+    if (config().workspace_bytes() <= kMostKernelBytes) visit(schedule);
+  }
   if (problem.parts > 1) return;
   const int most_blocks = std::min(room, traits.most_persistent_on_an_sm * multiprocessors);
   for (schedule.blocks = multiprocessors; schedule.blocks <= most_blocks; schedule.blocks += multiprocessors) {

@@ -50,6 +50,7 @@ std::string describe(const Schedule& schedule, Layout layout) {
   if (schedule.pipeline == Pipeline::full_decode) return text;
   text += fmt::format(" {} {}x{} split {}", kernel_name(schedule.kernel), schedule.tile_rows, schedule.tile_tokens,
                       schedule.split == kStreamK ? "even" : std::to_string(schedule.split));
+  if (schedule.adds_in_workspace) text += " in workspace";
   if (generation_of(schedule.kernel).traits.has_activation_ring) {
     text += fmt::format(" stages {}+{}", schedule.stages, schedule.activation_stages);
   }

@@ -41,6 +41,7 @@ std::vector<Schedule> schedules_to_test(const MatrixInfo& matrix, std::int64_t t
       add({Pipeline::direct, kernel, tile_tokens, 64, 1, 5, 2});
       add({Pipeline::direct, kernel, tile_tokens, 64, 8, 3, 4});
       add({Pipeline::direct, kernel, tile_tokens, most_rows, 3, 2, 3});
+      add({Pipeline::direct, kernel, tile_tokens, 128, tile_tokens % 16 == 0 ? 3 : 8, 2, 3, false, 0, true, true});
       add({Pipeline::direct, kernel, tile_tokens, 128, 1, 2, 3, false, 3, true});
       add({Pipeline::direct, kernel, tile_tokens, 128, 1, 2, 3, true, 0});
       add({Pipeline::direct, kernel, tile_tokens, most_rows, 1, 2, 4, true, 2});
@@ -50,6 +51,7 @@ std::vector<Schedule> schedules_to_test(const MatrixInfo& matrix, std::int64_t t
     }
     add({Pipeline::direct, kernel, 8, 128, 11, 2, 4});
     add({Pipeline::direct, kernel, 32, 64, 16, 2, 4});
+    for (const int split : {1, 2, 16}) add({Pipeline::direct, kernel, 32, 64, split, 2, 4, false, 0, false, true});
     add({Pipeline::exponent_decode, kernel, 32, 128, 1, 2, 4});
     add({Pipeline::palette_transcode, kernel, 32, 128, 1, 2, 4});
   }
@@ -84,7 +86,7 @@ struct Case {
   [[nodiscard]] std::int64_t group_rows() const {
     return out_features / std::max<std::int64_t>(std::ssize(token_ends), 1);
   }
-  [[nodiscard]] std::int64_t width() const { return epilogue == Epilogue::swiglu ? group_rows() / 2 : group_rows(); }
+  [[nodiscard]] std::int64_t width() const { return is_gated(epilogue) ? group_rows() / 2 : group_rows(); }
   [[nodiscard]] std::int64_t x_stride() const { return in_features + padding; }
   [[nodiscard]] std::int64_t y_stride() const { return width() + padding; }
 };
@@ -112,8 +114,7 @@ std::vector<Expected> expected_outputs(const Case& test, const HostMatrix& weigh
     };
     for (std::int64_t column = 0; column < test.width(); ++column) {
       y[token * test.y_stride() + test.padding + column] =
-          test.epilogue == Epilogue::swiglu ? expected_swiglu(output(2 * column), output(2 * column + 1))
-                                            : output(column);
+          is_gated(test.epilogue) ? expected_swiglu(output(2 * column), output(2 * column + 1)) : output(column);
     }
   }
   return y;
@@ -263,6 +264,8 @@ TEST_P(Multiply, HonoursStridesAndLeavesTheGapsAlone) {
 TEST_P(Multiply, GatesEachEvenRowByTheNext) {
   expect_agreement({202, 392, 1, false, Epilogue::swiglu});
   expect_agreement({202, 392, 140, true, Epilogue::swiglu, 3});
+  expect_agreement({202, 392, 140, true, Epilogue::swiglu_eager, 3});
+  expect_agreement({208, 392, 330, false, Epilogue::swiglu_compiled});
 }
 
 TEST_P(Multiply, SendsEachTokenToItsExpert) {

@@ -142,6 +142,17 @@ TEST(ScheduleRule, AddsInThePartsThatItIsAskedFor) {
   }
 }
 
+TEST(ScheduleRule, AddsInTheWorkspaceWhereClustersOfThatManyPartsWouldNotFit) {
+  const MatrixInfo info = matrix(Layout::palette, 3328, 20480, 48);
+  const Schedule schedule = best_schedule_in_parts(info, 160, 5, h200()).value();
+  const LaunchConfig config = configure_launch(info, 160, 0, schedule);
+  EXPECT_TRUE(schedule.adds_in_workspace);
+  EXPECT_EQ(config.partition.cluster_blocks(), 1);
+  EXPECT_EQ(config.partial_bytes,
+            config.partition.blocks() * schedule.tile_rows * schedule.tile_tokens * sizeof(float));
+  for (const Schedule& planned : promising_schedules(info, 160, h200())) EXPECT_FALSE(planned.adds_in_workspace);
+}
+
 TEST(ScheduleRule, KeepsClustersWithinASliceOfTheGpu) {
   const MatrixInfo info = matrix(Layout::palette, 512, 16384, 48);
   GpuProperties slice = h100();

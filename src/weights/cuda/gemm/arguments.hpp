@@ -81,6 +81,8 @@ struct Partition {
   int split = 1;
   int part_steps = 0;        ///< The steps in each part of a split-K. The last part may have fewer.
   int multicast_blocks = 1;  ///< The blocks that receive each load of activations.
+  /// True if the parts of a split-K are added up within a hardware cluster, and false if through the workspace.
+  bool splits_in_cluster = false;
   int row_blocks = 0;
   int token_tiles = 0;  ///< In a grouped GEMM this is only an upper bound.
   /// Work items are ordered in *bands* of this many token tiles, so that the activations in use stay in L2.
@@ -113,18 +115,21 @@ struct Partition {
     return cohort * range_tiles + (cohort < longer_ranges ? cohort : longer_ranges);
   }
   [[nodiscard]] constexpr int blocks_per_item() const { return split * multicast_blocks; }
+  /// The blocks that the hardware must place together.
+  [[nodiscard]] constexpr int cluster_blocks() const { return splits_in_cluster ? split : multicast_blocks; }
   [[nodiscard]] constexpr int items() const { return row_blocks * token_tiles; }
   [[nodiscard]] constexpr int clusters() const { return cohorts * cohort_clusters; }
+  [[nodiscard]] constexpr std::int64_t blocks() const { return std::int64_t{clusters()} * blocks_per_item(); }
 
   /// Under PDL, blocks start wherever there is room first, so they crowd onto the SMs that the previous kernel left
   /// idle, and finish late. To prevent that, a block asks for so much shared memory that only this many fit on an SM.
   /// Returns 0 if the launch has too many blocks for such a limit.
   [[nodiscard]] constexpr int most_blocks_on_an_sm(int multiprocessors) const {
-    const int cluster = blocks_per_item();
+    const int cluster = cluster_blocks();
     // Larger clusters leave some SMs unusable, since each cluster must fit into one GPC of about 16 SMs.
     const int usable = cluster <= 2 ? multiprocessors : multiprocessors * 3 / 4;
-    if (consumers > 1 && cluster <= 4 && clusters() <= usable / cluster) return 1;
-    return clusters() <= 2 * usable / cluster ? 2 : 0;
+    if (consumers > 1 && cluster <= 4 && blocks() <= usable) return 1;
+    return blocks() <= 2 * usable ? 2 : 0;
   }
 };
 

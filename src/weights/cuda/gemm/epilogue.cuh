@@ -52,6 +52,18 @@ class ThreadOutputs {
     return swiglu(gate_and_up);
   }
 
+  /// Calls `visit` with a function that does what `activated` does, but has no test of the rounding for each value.
+  template <class Visit>
+  __device__ __forceinline__ void with_activation(const Visit& visit) const {
+    if constexpr (!Follows) {
+      visit([](__nv_bfloat162 pair) { return swiglu(pair); });
+    } else if (output_.epilogue == Epilogue::swiglu_eager) {
+      visit([](__nv_bfloat162 pair) { return swiglu_like(Epilogue::swiglu_eager, pair); });
+    } else {
+      visit([](__nv_bfloat162 pair) { return swiglu_like(Epilogue::swiglu_compiled, pair); });
+    }
+  }
+
   /// Calls `visit` with the fragment's index, which of the thread's two tokens it is, and the two rows' rounded values.
   template <int Tokens, class Visit>
   __device__ __forceinline__ void for_pairs(const Accumulator<Tokens>& accumulator, const Visit& visit) const {

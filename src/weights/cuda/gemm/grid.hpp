@@ -7,10 +7,10 @@
 namespace welter::cuda {
 
 /// The grid's x counts the blocks of a cluster. The clusters are spread over y and z, each of which has a limit.
-inline dim3 grid_of(int cluster_blocks, const Partition& partition) {
+inline dim3 grid_of(const Partition& partition) {
   const int layers = partition.cohort_clusters > 1 ? partition.cohorts : ceil_div(partition.cohorts, 65535);
-  return {static_cast<unsigned>(cluster_blocks), static_cast<unsigned>(ceil_div(partition.clusters(), layers)),
-          static_cast<unsigned>(layers)};
+  return {static_cast<unsigned>(partition.blocks_per_item()),
+          static_cast<unsigned>(ceil_div(partition.clusters(), layers)), static_cast<unsigned>(layers)};
 }
 
 }  // namespace welter::cuda

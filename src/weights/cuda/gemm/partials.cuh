@@ -51,16 +51,17 @@ class WorkspacePartials {
   using Flag = ::cuda::atomic_ref<std::uint64_t, ::cuda::thread_scope_device>;
   static constexpr int kWarpFragments = Accumulator<Tokens>::kFragments * simt::kLanes;
 
+  __device__ int blocks_per_item() const { return block_.arguments.partition.blocks_per_item(); }
   __device__ static int lane() { return threadIdx.x % simt::kLanes; }
-  __device__ bool is_split() const { return Block::kSplitsInWorkspace && block_.arguments.partition.split > 1; }
-  /// The parts of a split-K are the blocks of one cluster, and those of Stream-K are in consecutive cohorts.
+  __device__ bool is_split() const { return block_.arguments.partition.split > 1; }
+  /// The parts of a split-K are neighbouring blocks, and those of Stream-K are in consecutive cohorts.
   __device__ int part_warps() const {
     if (is_split()) return block_.multiplying_warps();
-    return block_.arguments.partition.cohort_clusters * block_.cluster_partials() * block_.multiplying_warps();
+    return block_.arguments.partition.cohort_clusters * blocks_per_item() * block_.multiplying_warps();
   }
   /// Returns the index of the warp that has the same place as this one, `before` parts earlier.
   __device__ int warp(int before) const {
-    return (block_.cluster() * block_.cluster_partials() + block_.rank()) * block_.multiplying_warps() + block_.warp -
+    return (block_.cluster() * blocks_per_item() + block_.rank()) * block_.multiplying_warps() + block_.warp -
            before * part_warps();
   }
   __device__ float4* partial(int before) const {

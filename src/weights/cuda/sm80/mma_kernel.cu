@@ -13,13 +13,10 @@ __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kLane
 
 /// The block as the workspace sees it.
 struct Block : WorkList {
-  static constexpr bool kSplitsInWorkspace = true;
-
   int warp_strips;
   int warp = warp_index();
 
   __device__ int multiplying_warps() const { return arguments.partition.consumers * kStrips / warp_strips; }
-  __device__ int cluster_partials() const { return arguments.partition.split; }
   /// A warp that the block has only for its copies multiplies like the others, and its sums are dropped.
   __device__ bool has_rows() const { return warp < multiplying_warps(); }
 };
@@ -119,7 +116,7 @@ void launch_gemm(const GemmArguments& arguments, const Schedule& schedule, const
   const MmaTile tile{arguments.matrix.layout, schedule.tile_tokens};
   const int threads = tile.running_consumers(partition.consumers) * tile.consumer_threads();
   launch(mma_kernel(arguments.matrix.layout, schedule.tile_tokens),
-         {grid_of(partition.blocks_per_item(), partition), threads, arguments.shared.total_bytes}, queue, arguments);
+         {grid_of(partition), threads, arguments.shared.total_bytes}, queue, arguments);
 }
 
 }  // namespace welter::cuda::sm80

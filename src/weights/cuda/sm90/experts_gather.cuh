@@ -17,7 +17,7 @@ class TokenGatherer {
     ptx::wait_for_previous_kernel();
     block_.for_work([&](const Work& work) {
       gather(work);
-      if (block_.is_split()) ptx::cluster_sync();
+      if (block_.splits_in_cluster()) ptx::cluster_sync();
     });
     ptx::wait_for_all_copies();
   }

@@ -57,7 +57,7 @@ int output_box_tokens(const GemmArguments& arguments, int tile_tokens) {
   const Groups& groups = arguments.groups;
   const bool is_aligned = reinterpret_cast<std::uintptr_t>(output.y) % 16 == 0 && output.stride % kVectorValues == 0 &&
                           output_width(groups.rows, output.epilogue) % kVectorValues == 0;
-  if (!is_wide(tile_tokens) || arguments.partition.split > 1 || !is_aligned) return 0;
+  if (!is_wide(tile_tokens) || arguments.partition.splits_in_cluster || !is_aligned) return 0;
   if (groups.token_ends == nullptr) return box_tokens(tile_tokens);
   return groups.rows % layout::kTileRows == 0 ? kMinTileTokens : 0;
 }
@@ -103,8 +103,8 @@ int largest_cluster(Device device) {
 
 void launch_gemm(GemmArguments arguments, const Schedule& schedule, const Queue& queue) {
   const Partition& partition = arguments.partition;
-  const int cluster = partition.blocks_per_item();
-  LaunchShape shape{grid_of(cluster, partition), block_threads(partition.consumers), arguments.shared.total_bytes};
+  const int cluster = partition.cluster_blocks();
+  LaunchShape shape{grid_of(partition), block_threads(partition.consumers), arguments.shared.total_bytes};
   shape.clustered = cluster > 1;
   shape.pdl = schedule.pdl;
   const GpuProperties& gpu = gpu_properties(queue.device);

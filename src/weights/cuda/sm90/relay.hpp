@@ -19,8 +19,8 @@ inline constexpr int kRelayStages = 2 * kRelayWarpgroups;
 inline bool takes_relay(Layout layout, const Schedule& schedule, const Partition& partition, const GpuProperties& gpu) {
   constexpr int kLeastSteps = 8 * layout::kTileSteps;
   return layout::with_code(layout, []<class Code>(Code /*code*/) { return Code::kRanked; }) &&
-         schedule.tile_tokens <= kMostRelayTokens && schedule.blocks == 0 && partition.consumers == 1 &&
-         partition.split <= 2 && partition.part_steps >= kLeastSteps &&
+         schedule.tile_tokens <= kMostRelayTokens && schedule.blocks == 0 && !schedule.adds_in_workspace &&
+         partition.consumers == 1 && partition.split <= 2 && partition.part_steps >= kLeastSteps &&
          partition.items() * partition.split <= gpu.multiprocessors;
 }
 

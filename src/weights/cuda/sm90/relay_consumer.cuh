@@ -47,7 +47,8 @@ class RelayConsumer {
     }
 
     if (warpgroup() > 0) {
-      if (block_.is_split()) ptx::cluster_sync();  // The cluster barrier in `reduce_split_k` counts every thread.
+      if (block_.splits_in_cluster())
+        ptx::cluster_sync();  // The cluster barrier in `reduce_split_k` counts every thread.
     } else if (follows_engine(block_.arguments.output.epilogue)) {
       finish(WgmmaBlock<Code, kTokens, false, true>{{block_.arguments}, block_.memory}, accumulator);
     } else {
@@ -58,7 +59,7 @@ class RelayConsumer {
  private:
   template <class Finishing>
   __device__ __forceinline__ void finish(const Finishing& block, const Accumulator<kTokens>& accumulator) const {
-    if (block.is_split()) return reduce_split_k(block, work_, accumulator);
+    if (block.splits_in_cluster()) return reduce_split_k(block, work_, accumulator);
     ThreadOutputs<Finishing::kFollows>(block.arguments.output, work_).store(accumulator);
   }
 
@@ -129,8 +130,9 @@ class RelayConsumer {
            activations.stage() * (Block::kActivationStageBytes / 16);
   }
 
-  __device__ __forceinline__ static void release(const Ring& activations) {
-    if (ptx::elect()) activations.empty().arrive();
+  /// After a branch here, the compiler would keep the descriptors out of uniform registers, and delay each `wgmma`.
+  __device__ __forceinline__ void release(const Ring& activations) const {
+    activations.empty().arrive_in_block_if(threadIdx.x % simt::kLanes == 0, block_.rank());
   }
 
   template <int Steps>

@@ -14,7 +14,6 @@ struct WgmmaBlock : WorkList {
   static constexpr bool kFollows = Follows;  ///< See `has_following_kernel`.
   static constexpr int kTokens = Tokens;
   static constexpr bool kGrouped = Grouped;
-  static constexpr bool kSplitsInWorkspace = false;
   static constexpr int kActivationStageBytes = Tokens * kTokenStepBytes;
   static constexpr int kActivationBarriers = kMaxStages * Ring::kStageBarrierBytes;
   static constexpr int kOutputBarriers = kActivationBarriers + kMaxActivationStages * Ring::kStageBarrierBytes;
@@ -28,20 +27,20 @@ struct WgmmaBlock : WorkList {
 
   __device__ ptx::SharedAddress address(int offset) const { return ptx::shared_address(memory) + offset; }
   __device__ int consumers() const { return arguments.partition.consumers; }
-  __device__ bool is_split() const { return !(Grouped && is_wide(Tokens)) && arguments.partition.split > 1; }
+  __device__ bool splits_in_cluster() const {
+    return !(Grouped && is_wide(Tokens)) && arguments.partition.splits_in_cluster;
+  }
   __device__ int multicast_blocks() const {
     return is_wide(Tokens) && !Grouped ? arguments.partition.multicast_blocks : 1;
   }
   __device__ bool multicasts() const { return multicast_blocks() > 1; }
 
   __device__ int multiplying_warps() const { return consumers() * layout::kStrips; }
-  /// The blocks of a cluster that leave partial sums in the workspace.
-  __device__ int cluster_partials() const { return arguments.partition.multicast_blocks; }
 
   /// Whether the outputs leave through the ring of activations; see wgmma_outputs.cuh.
   __device__ bool stages_outputs(const Work& work) const {
     if constexpr (Grouped) return is_wide(Tokens) && is_wide(work.end_token - work.first_token);
-    return is_wide(Tokens) && !is_split() && finishes(work);
+    return is_wide(Tokens) && !splits_in_cluster() && finishes(work);
   }
 
   __device__ Ring weight_ring() const { return {address(0), arguments.shared.stages}; }
@@ -67,7 +66,7 @@ struct WgmmaBlock : WorkList {
     const int setters = warps - 1;
     weight_ring().init(setters - warp, setters, Code::kHasTails ? 1 + consumers() : 1, warps * simt::kLanes);
     activation_ring().init(warp - 1, setters, Grouped ? gathering_threads(Tokens) : 1, multicast_blocks() * warps);
-    if (is_wide(Tokens) && !is_split()) {
+    if (is_wide(Tokens) && !splits_in_cluster()) {
 #pragma unroll 1
       for (int stage = setters - warp; stage < arguments.shared.activation_stages; stage += setters) {
         outputs_staged(stage).init(warps * simt::kLanes);

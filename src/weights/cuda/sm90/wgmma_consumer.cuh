@@ -34,13 +34,13 @@ class WgmmaConsumer {
 
   __device__ __forceinline__ void run_plain(const Work& work) {
     const WorkspacePartials<Block, kTokens> partials(block_);
-    const bool continues = work.first_step > 0 && !block_.is_split();
+    const bool continues = work.first_step > 0 && !block_.splits_in_cluster();
     const bool chained = block_.arguments.partition.chained;
     Accumulator<kTokens> accumulator;
     if (continues && chained) partials.take_over(accumulator);
     multiply(work, accumulator);
     // The activations have arrived, so the previous kernel has finished with the output, the bias and the workspace.
-    if (block_.is_split()) return reduce_split_k(block_, work, accumulator);
+    if (block_.splits_in_cluster()) return reduce_split_k(block_, work, accumulator);
     if (!block_.finishes(work)) return partials.hand_over(accumulator);
     if (continues && !chained) partials.add_earlier_parts(work, accumulator);
     store(work, accumulator);
@@ -59,7 +59,7 @@ class WgmmaConsumer {
       multiply_tile_by_tile(work, accumulator);
     } else {
       multiply(work, accumulator);
-      if (block_.is_split()) return reduce_split_k(block_, work, accumulator);
+      if (block_.splits_in_cluster()) return reduce_split_k(block_, work, accumulator);
     }
     if constexpr (Block::kFollows) scale_tokens(block_.arguments.scales, work, accumulator);
     store(work, accumulator);
@@ -242,8 +242,8 @@ class WgmmaConsumer {
   Ring activations_;
   // The rank of the block that this lane tells when the warp has finished with a stage of activations, or -1.
   const int partner_ = ptx::pinned(lane() >= block_.multicast_blocks() ? -1
-                                   : block_.multicasts()               ? lane()
-                                                                       : block_.rank());
+                                   : block_.splits_in_cluster()        ? block_.rank()
+                                                                       : lane());
   const std::uint32_t first_descriptor_ = ptx::activation_descriptor(block_.address(block_.activations_offset(0)));
   ptx::Barrier in_use_{};  // This is the `empty` barrier of the stage that the wgmma in flight still reads.
 };

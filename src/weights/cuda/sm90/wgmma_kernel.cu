@@ -37,14 +37,10 @@ constexpr bool has_width(int tokens) {
   return WgmmaWidths::of<Code>().has(tokens);
 }
 
-constexpr bool has_following_width(int tokens) {
-  return has_width<layout::PaletteCode>(tokens) && has_following_kernel(Layout::palette, tokens, false);
-}
-
 }  // namespace
 
 WgmmaKernel following_wgmma_kernel(int tile_tokens) {
-  return with_tile_tokens<kMaxTileTokens, has_following_width>(
+  return with_tile_tokens<kMaxTileTokens, has_width<layout::PaletteCode>>(
       tile_tokens, [](auto tokens) { return &fused_wgmma<layout::PaletteCode, decltype(tokens)::value, true>; });
 }
 

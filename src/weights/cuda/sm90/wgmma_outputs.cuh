@@ -55,8 +55,9 @@ __device__ __forceinline__ void stage_outputs(const Block& block, const Work& wo
   ring.wait_until_full();
   std::byte* stage = block.memory + block.activations_offset(ring.stage());
   if (outputs.gated()) {
-    fill_stage<layout::kTileRows / 2>(stage, outputs, accumulator,
-                                      [&](__nv_bfloat162 pair) { return outputs.activated(pair); });
+    outputs.with_activation([&](const auto& activate) __attribute__((always_inline)) {
+      fill_stage<layout::kTileRows / 2>(stage, outputs, accumulator, activate);
+    });
   } else {
     fill_stage<layout::kTileRows>(stage, outputs, accumulator,
                                   [](__nv_bfloat162 pair) { return reinterpret_cast<const std::uint32_t&>(pair); });
@@ -75,7 +76,7 @@ class OutputStorer {
 
   /// `ring` is the ring of activations.
   __device__ __forceinline__ void store(const Work& work, Ring& ring) {
-    ring.skip(work.end_step - work.first_step);
+    ring.skip(work.end_step - work.first_column_tile() * layout::kTileSteps);
     if (!block_.stages_outputs(work)) return;
     if (lane_ == 0 && block_.arguments.output.box_tokens != 0) ptx::prefetch_tensor_map(map_);
 #pragma unroll 1

@@ -68,10 +68,8 @@ constexpr int consumer_registers(WgmmaWidths widths, int tile_tokens) {
 }
 
 /// Whether there is a twin of the kernel that rounds as an engine's own kernels do: it has the epilogues that
-/// `follows_engine`, and for experts `Routing::scales`. Wider tiles lose little to a separate pass for SwiGLU.
-constexpr bool has_following_kernel(Layout layout, int tile_tokens, bool is_grouped) {
-  return layout == Layout::palette && (is_grouped || tile_tokens <= 128);
-}
+/// `follows_engine`, and for experts `Routing::scales`.
+constexpr bool has_following_kernel(Layout layout) { return layout == Layout::palette; }
 
 inline WgmmaWidths wgmma_widths(Layout layout) {
   return layout::with_code(layout, [](auto code) { return WgmmaWidths::of<decltype(code)>(); });
