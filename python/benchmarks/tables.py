@@ -146,12 +146,12 @@ class Tables:
 
         return [["", *SERVING_FIGURES], ["Most", *map(cell, SERVING_FIGURES)]]
 
-    def engine(self, *names: str) -> Table:
+    def engine(self, *names: str, busy: bool = False) -> Table:
         """Speed-ups over the first contender in the same file, and how many times as many tokens the cache holds."""
         columns: dict[str, dict[str, str]] = {}
         for rows in map(self._rows, names or ["engine"]):
             first = rows[0]["model"]
-            controls = {row["figure"]: row for row in matching(rows, model=first) if "busy" not in row["figure"]}
+            controls = {row["figure"]: row for row in matching(rows, model=first) if ("busy" in row["figure"]) == busy}
             for row in rows:
                 if row["model"] == first or not (control := controls.get(row["figure"])):
                     continue
@@ -163,6 +163,10 @@ class Tables:
         kinds = grouped(dict.fromkeys(itertools.chain(*columns.values())), lambda title: title.split()[0])
         titles = (title for kind in kinds.values() for title in sorted(kind, key=numbers_backwards))
         return [["", *columns], *([title, *(column.get(title, "") for column in columns.values())] for title in titles)]
+
+    def engine_busy(self, *names: str) -> Table:
+        """The same, by the time for which the GPU is busy in a step. Each contender has a row."""
+        return [list(line) for line in zip(*self.engine(*names, busy=True), strict=True)]
 
     def engine_weights(self, *names: str) -> Table:
         """The same, for the contenders that leave the KV cache in BF16."""
@@ -232,14 +236,13 @@ class Tables:
         return [["Model", "Call", "Tokens a second"], *lines]
 
     def experts(self, name: str = "experts") -> Table:
-        """Speed-ups over the faster control, as a range over the routings."""
+        """Speed-ups over the faster control, as a range over the routings. `palette` has vLLM's bits."""
         lines = defaultdict(list)
         for row in self._rows(name):
             times = row["microseconds"]
-            labels = {"auto": "`palette`, vLLM's bits"} if "auto" in times else {}
-            for contender, label in (labels | {layout: f"`{layout}`" for layout in LAYOUTS}).items():
+            for layout, contender in (("palette", "auto"), ("huffman", "huffman")):
                 speedup = min(times["vllm"], times["transformers"]) / times[contender]
-                lines[row["shape"], label].append(row | {"speedup": speedup})
+                lines[row["shape"], f"`{layout}`"].append(row | {"speedup": speedup})
         return by_tokens(["Experts", "Layout"], lines, "speedup")
 
     def products(self, name: str, launch: str = "plain") -> Table:
@@ -269,7 +272,7 @@ class Tables:
         """The fused kernel against CUTLASS, as a range over the shapes. `full-decode` is calculated, since cuBLAS would
         have used instructions that the older cards lack."""
         rows = self._rows(name)
-        lines = {(f"`{layout}`",): rule_rows(rows, layout, pdl=False) for layout in LAYOUTS}
+        lines = {(f"`{layout}`",): matching(rows, pipeline=f"direct-{layout}") for layout in LAYOUTS}
         decodes = {shape_of(row): row["microseconds"] for row in matching(rows, subject="decode", layout="palette")}
         lines["`full-decode`, calculated",] = [
             row | {"speedup_over_cutlass": row["microseconds"] / (row["microseconds"] + decodes[shape_of(row)])}
@@ -322,6 +325,24 @@ class Tables:
         )
         return [["", "Equal logits", "Distance", "From FP32", "Same next token", "Same greedy text"], *lines]
 
+    def streaming(self, name: str = "streaming") -> Table:
+        """A step's milliseconds for each type of weights, and in brackets the GiB of weights on the GPU."""
+        rows = self._rows(name)
+        if not all(row["same_bits"] for row in rows):
+            raise ValueError(f"{name}.json holds latents that differ from the resident model's")
+        types = sorted({row["type"] for row in rows})
+
+        def cell(row: Row) -> str:
+            held = f" ({row['weight_bytes'] / 2**30:.1f})" if row["weight_bytes"] else ""
+            return f"{row['milliseconds']:.0f}{held}"
+
+        lines = (
+            [f"`{contender}`", *("".join(map(cell, matching(own, type=kind))) for kind in types)]
+            for contender, own in grouped(rows, lambda row: row["contender"]).items()
+        )
+        gains = (f"{matching(rows, type=kind, contender='streamed')[0]['speed_of_diffusers']:.2f}x" for kind in types)
+        return [["", *map(str.upper, types)], *lines, ["Streamed, over diffusers' faster way", *gains]]
+
     def stored_size(self, name: str = "stored-size") -> Table:
         by_weights = grouped(self._rows(name), lambda row: row["weights"])
         lines = ([f"`{weights}`", *(f"{row['share']:.1%}" for row in own)] for weights, own in by_weights.items())
@@ -329,11 +350,14 @@ class Tables:
 
     def exact(self, name: str = "exact") -> Table:
         rows = [row for row in self._rows(name) if "shape" in row]
-        if not all(row["equal"] for row in rows):
+        if not all(row["equal"] and row["auto_equal"] for row in rows):
             raise ValueError(f"{name}.json holds outputs that differ from BF16's")
-        sizes = grouped(rows, lambda row: (row["layout"], size_of(row["shape"])))
-        lines = ([f"`{layout}`", size, *by_band(own, "exact_speedup")] for (layout, size), own in sizes.items())
-        return [["Layout", "Matrices", *BANDS], *lines]
+        lines = (
+            [size, f"`{exact}`", *by_band(own, key)]
+            for size, own in grouped(rows, lambda row: size_of(row["shape"])).items()
+            for exact, key in (('"auto"', "auto_speedup"), ("False", "inexact_speedup"))
+        )
+        return [["Matrices", "`exact`", *BANDS], *lines]
 
     def kv_cache(self, name: str = "kv-cache") -> Table:
         lines = (

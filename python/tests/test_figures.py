@@ -121,9 +121,29 @@ def test_an_engine_is_compared_only_with_the_bf16_of_its_own_run(manual):
     assert table == ["| Cache tokens | 1.10 | 1.10 |", "| A | 1.50 |  |", "| B |  | 0.50 |"]
 
 
+def test_the_gpus_busy_time_has_a_table_of_its_own(manual):
+    rows = [
+        {"shape": "a", "model": model, "figure": figure, "milliseconds": milliseconds}
+        for model, times in [("bf16", (6, 4)), ("auto", (5, 2))]
+        for figure, milliseconds in zip(("step 1x8", "busy 1x8"), times, strict=True)
+    ]
+    (manual / "docs/results/a.json").write_text(json.dumps({"rows": rows}))
+    (manual / "README.md").write_text("<!--engine a--><!--/-->\n<!--engine_busy a--><!--/-->")
+    assert figures("--root", manual).returncode == 0
+    figured = [line for line in (manual / "README.md").read_text().splitlines() if re.search(r"\d\.\d", line)]
+    assert figured == ["| Step 1x8 | 1.20 |", "| a, `auto` | 2.00 |"]
+
+
+def test_no_table_is_made_of_streamed_latents_that_differ(manual):
+    results = manual / "docs/results/streaming.json"
+    results.write_text(json.dumps({"rows": [{"same_bits": True}, {"same_bits": False}]}))
+    (manual / "README.md").write_text("<!--streaming--><!--/-->")
+    assert "latents that differ" in figures("--root", manual).stderr
+
+
 def test_experts_are_compared_with_the_faster_control_under_each_routing(manual):
     rows = [
-        {"shape": "a", "tokens": 8, "microseconds": {"vllm": vllm, "transformers": other, "palette": 2, "huffman": 4}}
+        {"shape": "a", "tokens": 8, "microseconds": {"vllm": vllm, "transformers": other, "auto": 2, "huffman": 4}}
         for vllm, other in [(3, 9), (9, 1)]
     ]
     (manual / "docs/results/experts.json").write_text(json.dumps({"rows": rows}))
@@ -135,7 +155,7 @@ def test_experts_are_compared_with_the_faster_control_under_each_routing(manual)
 
 def test_a_table_drawn_as_bars_shows_each_of_its_cells_and_follows_them(manual):
     def write(control):
-        times = {"transformers": 99, "palette": 2, "huffman": 4}
+        times = {"transformers": 99, "auto": 2, "huffman": 4}
         rows = [
             {"shape": "a", "tokens": tokens, "microseconds": times | {"vllm": vllm}}
             for tokens, vllm in [(1, 3), (1, 5), (8, control), (64, 1)]

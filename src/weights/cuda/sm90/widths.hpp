@@ -67,7 +67,7 @@ constexpr int consumer_registers(WgmmaWidths widths, int tile_tokens) {
   return start + (start - kLoaderRegisters) / widths.most_consumers(tile_tokens) / 8 * 8;
 }
 
-/// Whether there is a twin of the kernel that rounds as an engine's own kernels do: it has the epilogues that
+/// Whether there is a second kernel that rounds as an engine's own kernels do: it has the epilogues that
 /// `follows_engine`, and for experts `Routing::scales`.
 constexpr bool has_following_kernel(Layout layout) { return layout == Layout::palette; }
 
