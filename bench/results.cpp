@@ -34,6 +34,7 @@ Json schedule_json(const Schedule& schedule, Layout layout, bool on_gpu) {
   json["kernel"] = kernel_name(schedule.kernel);
   for (const ScheduleField& field : kScheduleFields) json[std::string(field.name)] = schedule.*field.member;
   json["multicast"] = schedule.multicast;
+  json["adds_in_workspace"] = schedule.adds_in_workspace;
   return json;
 }
 
