@@ -47,8 +47,8 @@ class RelayConsumer {
     }
 
     if (warpgroup() > 0) {
-      if (block_.splits_in_cluster())
-        ptx::cluster_sync();  // The cluster barrier in `reduce_split_k` counts every thread.
+      // The cluster barrier in `reduce_split_k` counts every thread.
+      if (block_.splits_in_cluster()) ptx::cluster_sync();
     } else if (follows_engine(block_.arguments.output.epilogue)) {
       finish(WgmmaBlock<Code, kTokens, false, true>{{block_.arguments}, block_.memory}, accumulator);
     } else {

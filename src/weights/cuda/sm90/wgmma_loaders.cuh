@@ -40,8 +40,8 @@ class WgmmaLoader {
           if (loader_warp == kOutputs) storer.store(work, ring);
         }
       }
-      if (block_.splits_in_cluster())
-        ptx::cluster_sync();  // The cluster barrier in `reduce_split_k` counts every thread.
+      // The cluster barrier in `reduce_split_k` counts every thread.
+      if (block_.splits_in_cluster()) ptx::cluster_sync();
     });
     start();
     if (loader_warp == kActivations && block_.multicasts()) outlive_partner(ring);
