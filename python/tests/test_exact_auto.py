@@ -89,6 +89,7 @@ def test_auto_takes_a_known_order_in_silence_and_any_other_fast_and_says_so_once
 
 def test_auto_keeps_plain_order_past_the_checked_counts_but_not_where_a_check_failed(caplog, monkeypatch):
     monkeypatch.setattr(matrix, "follows_bf16", lambda _: True)
+    monkeypatch.setattr(matrix, "_PROBED_ALIGNMENT_BYTES", 64)  # PyTorch aligns no more than this on a CPU.
     auto = wt.PackedLinear.from_linear(bf16_linear())
     held, used = matrix_of(auto), []
     held.exact_schedules().set(matrix.LARGER_COUNTS, True, 1)
