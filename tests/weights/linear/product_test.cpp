@@ -268,6 +268,12 @@ TEST_P(Multiply, GatesEachEvenRowByTheNext) {
   expect_agreement({208, 392, 330, false, Epilogue::swiglu_compiled});
 }
 
+TEST_P(Multiply, GatesWithEachRoundingWhereWarpgroupsRelayTheSums) {
+  for (const Epilogue epilogue : {Epilogue::swiglu, Epilogue::swiglu_eager, Epilogue::swiglu_compiled}) {
+    expect_agreement({66, 2112, 9, true, epilogue});
+  }
+}
+
 TEST_P(Multiply, SendsEachTokenToItsExpert) {
   expect_agreement({4 * 128, 512, 9, true, Epilogue::none, 0, {0, 4, 4, 9}});
   expect_agreement({3 * 75, 200, 400, true, Epilogue::none, 8, {1, 330, 390}});

@@ -47,12 +47,7 @@ class ThreadOutputs {
   }
   __device__ bool gated() const { return gates(output_.epilogue); }
 
-  __device__ __forceinline__ __nv_bfloat16 activated(__nv_bfloat162 gate_and_up) const {
-    if constexpr (Follows) return swiglu_like(output_.epilogue, gate_and_up);
-    return swiglu(gate_and_up);
-  }
-
-  /// Calls `visit` with a function that does what `activated` does, but has no test of the rounding for each value.
+  /// Calls `visit` with the function that applies SwiGLU to a pair. The rounding is thus chosen once for all pairs.
   template <class Visit>
   __device__ __forceinline__ void with_activation(const Visit& visit) const {
     if constexpr (!Follows) {
@@ -90,8 +85,10 @@ class ThreadOutputs {
     };
     const bool word_aligned = reinterpret_cast<std::uintptr_t>(y) % 4 == 0 && output_.stride % 2 == 0;
     if (gated()) {
-      for_tokens([&](bool exists, Bf16* to, __nv_bfloat162 pair) {
-        ptx::store_if(exists && has_row_[1], to, __bfloat16_as_ushort(activated(pair)));
+      with_activation([&](const auto& activate) __attribute__((always_inline)) {
+        for_tokens([&](bool exists, Bf16* to, __nv_bfloat162 pair) {
+          ptx::store_if(exists && has_row_[1], to, __bfloat16_as_ushort(activate(pair)));
+        });
       });
     } else if (__all_sync(~0U, has_row_[0] && has_row_[1] && word_aligned)) {
       for_tokens([](bool exists, Bf16* to, __nv_bfloat162 pair) {

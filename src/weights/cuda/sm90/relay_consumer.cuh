@@ -25,6 +25,12 @@ class RelayConsumer {
         activations_(block.activation_ring()),
         palettes_(matrix().template thread_palettes<Code>(work.row_tile(0, matrix().geometry), thread())) {}
 
+  /// Each warp that calls `Block::init_barriers` calls this too, for one warpgroup's barrier.
+  __device__ __forceinline__ static void init_barrier(const Block& block) {
+    static_assert(kRelayWarpgroups == layout::kStrips - 1);
+    block.accumulator_handed(block.warp - 1).init(layout::kTileThreads);
+  }
+
   __device__ __forceinline__ void run() {
     const int turns = work_.end_column_tile() - work_.first_column_tile();
     int turn = static_cast<unsigned>(turns - 1 - warpgroup() + kRelayWarpgroups) % kRelayWarpgroups;
@@ -152,23 +158,23 @@ class RelayConsumer {
     for (float& value : accumulator.values) ptx::pin(value);
   }
 
-  /// The accumulator waits at the end of the block's shared memory. Each warpgroup waits for it at a barrier of its
-  /// own.
+  /// The accumulator waits at the end of the block's shared memory.
   __device__ __forceinline__ float4* waiting_place() const {
     constexpr int kWarpValues = Accumulator<kTokens>::kFragments * simt::kLanes;
     return reinterpret_cast<float4*>(block_.memory + block_.arguments.shared.total_bytes) -
            (thread() / simt::kLanes + 1) * kWarpValues + thread() % simt::kLanes;
   }
 
-  __device__ __forceinline__ void take_over(Accumulator<kTokens>& accumulator) const {
-    ptx::wait_for_threads(1 + warpgroup(), 2 * layout::kTileThreads);
+  __device__ __forceinline__ void take_over(Accumulator<kTokens>& accumulator) {
+    block_.accumulator_handed(warpgroup()).wait(phase_);
+    phase_ ^= 1;
     accumulator.load(waiting_place());
   }
 
+  /// Every thread arrives. With one arrival for each warp, or with a numbered barrier, racecheck sees no order.
   __device__ __forceinline__ void hand_over(const Accumulator<kTokens>& accumulator) const {
     accumulator.store(waiting_place());
-    const int barrier = warpgroup() == 0 ? kRelayWarpgroups : warpgroup();
-    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * layout::kTileThreads) : "memory");
+    block_.accumulator_handed((warpgroup() == 0 ? kRelayWarpgroups : warpgroup()) - 1).arrive();
   }
 
   const Block& block_;
@@ -176,6 +182,7 @@ class RelayConsumer {
   Ring weights_;
   Ring activations_;
   const layout::ThreadPalettes palettes_;
+  std::uint32_t phase_ = 0;  // Of the barrier at which this warpgroup waits for the accumulator.
 };
 
 }  // namespace welter::cuda

@@ -18,6 +18,7 @@ __global__ void __launch_bounds__((kRelayWarpgroups + 1) * layout::kTileThreads,
     WgmmaLoader(block).prefetch_first_tiles();
   } else if (block.warp < layout::kStrips && ptx::elect()) {
     block.init_barriers();
+    RelayConsumer<Block>::init_barrier(block);
   }
   __syncwarp();
   ptx::allow_next_kernel();

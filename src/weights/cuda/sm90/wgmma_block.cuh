@@ -50,6 +50,10 @@ struct WgmmaBlock : WorkList {
   }
   __device__ ptx::Barrier table_landed() const { return {address(kTableBarrier)}; }
   __device__ ptx::Barrier partials_landed() const { return {address(kTableBarrier + ptx::Barrier::kBytes)}; }
+  /// Only the relay kernel has these.
+  __device__ ptx::Barrier accumulator_handed(int to_warpgroup) const {
+    return {address(kTableBarrier + (2 + to_warpgroup) * ptx::Barrier::kBytes)};
+  }
 
   __device__ WeightStage<Code> weight_stage() const { return {consumers(), arguments.shared.consumer_bytes}; }
   __device__ int weights_offset(int stage) const {
