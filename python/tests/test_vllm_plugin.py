@@ -5,6 +5,7 @@ import importlib
 import inspect
 import json
 import pkgutil
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -194,3 +195,27 @@ def test_under_pdl_every_compiled_kernel_starts_by_waiting(kind, is_pdl, monkeyp
         torch.compile(lambda x: function(x), options=options)(torch.ones(64, 64))
     body = sources[0].rpartition("\ndef ")[2].splitlines()[1:3]
     assert ([line.strip() for line in body] == [TritonKernel.GDC_WAIT, TritonKernel.GDC_LAUNCH]) == is_pdl
+
+
+@pytest.mark.vllm_ci
+@pytest.mark.parametrize("step", ["execute_model", "execute_dummy_batch"])
+def test_calls_within_a_step_map_no_new_stack_at_any_depth(step):
+    """A call that crosses the end of one of CPython's chunks of stack maps another, and faults in its first page."""
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    from welter.integrations.vllm.worker import Worker
+
+    calls = 200
+
+    def at_depth(depth, function):
+        return at_depth(depth - 1, function) if depth else function()
+
+    def faults_of_calls():
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        for _ in range(calls):
+            at_depth(100, int)
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    base = type("Base", (WorkerBase,), {step: lambda worker: faults_of_calls()})
+    worker = object.__new__(type("Mixed", (Worker, base), {}))
+    assert max(at_depth(depth, getattr(worker, step)) for depth in range(0, 400, 7)) < calls

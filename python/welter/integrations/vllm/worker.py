@@ -1,5 +1,6 @@
 """What Welter adds to a worker: its loaders, and a check of the weights before each step."""
 
+from collections.abc import Callable
 from typing import Any
 
 from vllm.config import CUDAGraphMode
@@ -12,6 +13,16 @@ from welter.integrations.vllm.methods import is_only_looked_up, packed_layers
 from welter.integrations.vllm.parser import is_bundle, models_of
 from welter.integrations.vllm.weights import ServedStorage
 from welter.torch.first_load import tune_first_load
+
+
+def _with_room_for_frames(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives `step` a frame of 64 KB, for which CPython maps a chunk of stack with about as much left over.
+
+    Its chunks otherwise have 16 KB, and each call that crosses the end of one maps and unmaps another. Our own frames
+    can push vLLM's attention across, which costs every layer tens of microseconds.
+    """
+    step.__code__ = step.__code__.replace(co_stacksize=8192)
+    return step
 
 
 class Worker(WorkerBase):
@@ -34,10 +45,12 @@ class Worker(WorkerBase):
             self._watch = Watch()
         return result
 
+    @_with_room_for_frames
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         self._follow_weights()
         return super().execute_model(*args, **kwargs)
 
+    @_with_room_for_frames
     def execute_dummy_batch(self, *args: Any, **kwargs: Any) -> Any:
         self._follow_weights()
         return super().execute_dummy_batch(*args, **kwargs)
