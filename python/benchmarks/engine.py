@@ -4,6 +4,8 @@ A step also gets the time for which the GPU is busy: where that is less, vLLM's 
 is all requests at once, with prompts of 100 to 1,000 tokens and answers of 50 to 450. A rollout, as in
 reinforcement learning, is 24 prompts of 400 tokens with eight answers of 300 to 1,700 tokens each. With --speculate, a
 "step" is the time for one token of each request. Other options go to vLLM.
+
+A host's speed drifts by more than the contenders differ. Where it sets the pace, use --together and several --turns.
 """
 
 import argparse
@@ -11,13 +13,14 @@ import itertools
 import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 import contenders
 from harness import Row, report, save
+from turns import Turns
 
 WINDOWS, WINDOW_STEPS, SETTLING_STEPS = 3, 24, 12
 PROMPTS = 12  # Of each length. The first is not counted.
@@ -82,19 +85,14 @@ class Engine:
             "bf16_token_bytes": token_bytes,
             "weight_bytes": self._engine.collective_rpc("weight_bytes")[0],
             "vllm_has_tuned_experts": self._engine.collective_rpc("has_tuned_experts")[0],
-        }
-
-    def holds(self, batch: int, context: int) -> bool:
-        return (
-            batch * (context + STEPS) <= self._config.cache_config.num_gpu_blocks * self._config.cache_config.block_size
-        )
+        } | contenders.about_vllm()
 
     def steps(self, batch: int, context: int) -> list[float]:
-        """Seconds a step, in each of a few windows."""
+        """Seconds a step, in each of a few windows. There are none if the cache is too small."""
         times = list(self._decode(batch, context, STEPS))[SETTLING_STEPS::WINDOW_STEPS]
         return [(end - start) / WINDOW_STEPS for start, end in itertools.pairwise(times)]
 
-    def busy_seconds(self, batch: int, context: int) -> float | None:
+    def busy_seconds(self, batch: int, context: int) -> list[float]:
         """Over the middle window of `steps`. The profiler slows the host from then on, so this comes last."""
         first, seconds = SETTLING_STEPS + WINDOW_STEPS, None
         for step, _ in enumerate(self._decode(batch, context, first + 2 * WINDOW_STEPS)):
@@ -102,7 +100,13 @@ class Engine:
                 self._engine.collective_rpc("start_profile")
             elif step == first + WINDOW_STEPS // 2:
                 seconds = self._engine.collective_rpc("busy_seconds")[0]
-        return seconds
+        return [seconds] if seconds else []
+
+    def first_tokens(self, length: int) -> list[float]:
+        return [self.answer([(length, 1)]) for _ in range(PROMPTS)][1:]
+
+    def load(self, requests: list[tuple[int, ...]]) -> list[float]:
+        return [self.answer(requests)]
 
     def answer(self, requests: list[tuple[int, ...]]) -> float:
         """Seconds until all are answered. A request is the length of a prompt, and then of each answer to it."""
@@ -119,6 +123,8 @@ class Engine:
 
     def _decode(self, batch: int, context: int, tokens: int) -> Iterator[float]:
         """The times of the last request's tokens. The others start sooner, and get enough to outlast it."""
+        if batch * (context + STEPS) > self._config.cache_config.num_gpu_blocks * self._config.cache_config.block_size:
+            return iter(())
         head_start = batch * context // (self._config.scheduler_config.max_num_batched_tokens - batch) + batch // 8 + 4
         head_start *= 1 + self._config.num_speculative_tokens
         for request in range(batch):
@@ -155,29 +161,37 @@ def timed(figure: str, seconds: list[float]) -> Row:
     return {"figure": figure, "milliseconds": middle, "range": [least, most]}
 
 
-def measure(name: str, options: list[str], arguments: argparse.Namespace) -> list[Row]:
-    engine = Engine(options)
+def measure(group: dict[str, list[str]], arguments: argparse.Namespace) -> list[Row]:
+    """`group` has the options of the contenders that run together."""
     rows: list[Row] = []
-    about = {"shape": arguments.model or arguments.shape, "model": name}
-    report(rows, about | {"figure": "memory"} | engine.memory() | contenders.about_vllm())
-    engine.answer([(100 + 60 * request, 3 + request) for request in range(12)])  # First requests compile kernels.
-    steps = [step for step in arguments.steps if engine.holds(*step)]
-    for batch, context in steps:
-        report(rows, about | timed(f"step {batch}x{context}", engine.steps(batch, context)))
-    for length in arguments.prompts:
-        report(rows, about | timed(f"prompt {length}", [engine.answer([(length, 1)]) for _ in range(PROMPTS)][1:]))
-    draw = random.Random(1)
-    load = [(draw.randrange(100, 1000), draw.randrange(50, 450)) for _ in range(arguments.requests)]
-    if load:
-        report(rows, about | timed("full load", [engine.answer(load) for _ in range(arguments.rounds)]))
-    if arguments.rollout:
-        draw = random.Random(2)
-        rollout = [(400, *(draw.randint(300, 1700) for _ in range(8))) for _ in range(24)]
-        report(rows, about | timed("rollout", [engine.answer(rollout) for _ in range(arguments.rounds)]))
-    for batch, context in steps if torch.cuda.is_available() and not arguments.speculate else ():
-        if context <= MOST_PROFILED_CONTEXT and (seconds := engine.busy_seconds(batch, context)):
-            report(rows, about | timed(f"busy {batch}x{context}", [seconds]))
-    engine.stop()
+    with Turns(Engine, group) as engines:
+
+        def report_each(figures: dict[str, Row]) -> None:
+            for name, figure in figures.items():
+                report(rows, {"shape": arguments.model or arguments.shape, "model": name} | figure)
+
+        def time_each(figure: str, rounds: int, method: Callable[..., list[float]], *given: object) -> None:
+            samples = engines.samples(rounds, method, *given)
+            report_each({name: timed(figure, seconds) for name, seconds in samples.items() if seconds})
+
+        report_each({name: {"figure": "memory"} | memory for name, memory in engines.call(Engine.memory).items()})
+        # First requests compile kernels.
+        engines.call(Engine.answer, [(100 + 60 * request, 3 + request) for request in range(12)])
+        for batch, context in arguments.steps:
+            time_each(f"step {batch}x{context}", arguments.turns, Engine.steps, batch, context)
+        for length in arguments.prompts:
+            time_each(f"prompt {length}", arguments.turns, Engine.first_tokens, length)
+        draw = random.Random(1)
+        load = [(draw.randrange(100, 1000), draw.randrange(50, 450)) for _ in range(arguments.requests)]
+        if load:
+            time_each("full load", arguments.rounds, Engine.load, load)
+        if arguments.rollout:
+            draw = random.Random(2)
+            rollout = [(400, *(draw.randint(300, 1700) for _ in range(8))) for _ in range(24)]
+            time_each("rollout", arguments.rounds, Engine.load, rollout)
+        for batch, context in arguments.steps if torch.cuda.is_available() and not arguments.speculate else ():
+            if context <= MOST_PROFILED_CONTEXT:
+                time_each(f"busy {batch}x{context}", 1, Engine.busy_seconds, batch, context)
     return rows
 
 
@@ -191,12 +205,18 @@ def main() -> None:
     add("--requests", type=int, default=600, help="of the full load")
     add("--rounds", type=int, default=1, help="of the full load and the rollout")
     add("--rollout", action="store_true", help="time a rollout too, which turns the prefix cache on")
+    add("--together", action="store_true", help="start all contenders at once, and time them in turn")
+    add("--turns", type=int, default=1, help="of each step and each length of prompt")
     arguments, extra_options = parser.parse_known_args()
+    if arguments.together:
+        if not any(option.replace("_", "-").startswith("--kv-cache-memory-bytes") for option in extra_options):
+            parser.error("--together needs --kv-cache-memory-bytes, since each engine would otherwise fill the GPU")
+        extra_options.insert(0, "--gpu-memory-utilization=0.02")  # vLLM refuses to start unless this much is free.
     extra_options += ["--enable-prefix-caching"] if arguments.rollout else []
     rows: list[Row] = []
     with contenders.prepared(arguments) as (_, options):
-        for name, own in options.items():
-            rows += contenders.apart(measure, name, [*own, *extra_options], arguments)
+        for names in [list(options)] if arguments.together else [[name] for name in options]:
+            rows += measure({name: [*options[name], *extra_options] for name in names}, arguments)
             save(rows, arguments.output)
 
 

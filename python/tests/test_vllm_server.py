@@ -247,11 +247,14 @@ def test_the_serving_benchmark_gets_long_prompts_answered(tmp_path):
     assert row["tokens_per_second"] > 0 and row["cache_tokens"] == 262144
 
 
-def test_the_engine_benchmark_gives_each_contender_every_figure_that_it_can_hold(tmp_path):
-    options = ["--contenders", "palette+kv", "bf16", "--steps", "2x16", "512x8000", "--prompts", "40"]
+@pytest.mark.parametrize("manner", [[], ["--together", "--turns=2"]], ids=["apart", "together"])
+def test_the_engine_benchmark_gives_each_contender_every_figure_that_it_can_hold(manner, tmp_path):
+    options = ["--contenders", "palette+kv", "bf16", "--steps", "2x16", "512x8000", "--prompts", "40", *manner]
     rows = {(row["model"], row["figure"]): row for row in benchmark_rows("engine.py", tmp_path, *options)}
     figures = ["memory", "step 2x16", "prompt 40", "full load"]
-    assert list(rows) == list(itertools.product(["bf16", "palette+kv"], figures))
+    names = ["bf16", "palette+kv"]
+    in_turn = [(name, figure) for figure in figures for name in names]
+    assert list(rows) == (in_turn if manner else list(itertools.product(names, figures)))
     dense, packed = rows["bf16", "memory"], rows["palette+kv", "memory"]
     assert dense["cache_tokens"] * dense["bf16_token_bytes"] == 268435456
     assert "FlashInfer" in dense["vllm_lacks"] or importlib.util.find_spec("flashinfer")
