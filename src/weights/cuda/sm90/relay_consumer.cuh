@@ -106,6 +106,7 @@ class RelayConsumer {
     for (int index = 0; index < layout::kTileSteps; ++index) {
       if (step + index >= work_.end_step) break;
       activations_.wait_until_full();
+      __syncwarp();  // One lane releases the stage, and a skipped step has no `wgmma` at which it waits for the others.
       const std::uint32_t own = descriptor(activations_);
       if (step + index >= work_.first_step) multiply<1>(&tile[index], &own, accumulator);
       release(activations_);

@@ -155,6 +155,7 @@ class WgmmaLoader {
 #pragma unroll 1
       for (int due = 0; due < min(kTurns, work.end_column_tile() - first_tile); ++due, ring.advance()) {
         ring.wait_until_empty();
+        __syncwarp();  // A lane that does not arrive must see this phase before the others let the next one end.
         if (due == turn && consumer < block_.consumers()) {
           ring.full().arrive_expecting(bytes);
           if (bytes != 0) {
