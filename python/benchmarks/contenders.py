@@ -3,15 +3,14 @@
 import argparse
 import contextlib
 import json
-import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import welter
+from harness import spawned
 from synthetic_model import SHAPES, write_model
 from welter._hub import resolve
 
@@ -49,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser, contenders: list[str]) -> Non
 
 def apart(function: Callable[..., Any], *arguments: object) -> Any:
     """Calls it in a new process, so that the GPU is empty afterwards."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with spawned(1) as pool:
         return pool.submit(function, *arguments).result()
 
 

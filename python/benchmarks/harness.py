@@ -1,10 +1,12 @@
-"""What the PyTorch benchmarks share: weights, timing under CUDA graphs, and the results file."""
+"""What the PyTorch benchmarks share: weights, timing under CUDA graphs, processes, and the results file."""
 
 import json
+import multiprocessing
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -59,6 +61,11 @@ class Stopwatch:
 
     def end(self) -> None:
         pass
+
+
+def spawned(count: int) -> ProcessPoolExecutor:
+    """A pool of new processes. A forked one could not use CUDA once its parent has."""
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
 
 
 def report(rows: list[Row], row: Row) -> None:

@@ -7,20 +7,19 @@ What fails gets a row with the error, and the rest goes on.
 
 import argparse
 import importlib
-import multiprocessing
 import random
 import statistics
 import sys
 import time
 import traceback
 from collections.abc import Iterable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy
 
-from harness import Row, report, save
+from harness import Row, report, save, spawned
 
 BASELINES = ("bf16", "bf16-merged")
 # An 80 GB card holds one of these pairs at a time: the first with both baselines, the second with the merged one.
@@ -40,16 +39,12 @@ def _call(function: str, *arguments: object) -> Any:
     return getattr(importlib.import_module("llama_contender"), function)(*arguments)
 
 
-def _processes(count: int) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
-
-
 class Contenders:
     """The models' processes, and the rows so far."""
 
     def __init__(self, models: Iterable[str]) -> None:
         self.rows: list[Row] = []
-        self._processes = {model: _processes(1) for model in models}
+        self._processes = {model: spawned(1) for model in models}
         for model in self._processes:
             self.start(model, "unload")  # Starts the imports.
 
@@ -178,7 +173,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def fill_compiler_cache(arguments: argparse.Namespace) -> None:
     jobs = dict.fromkeys((model, case) for models, cases in heats(arguments) for case in cases for model in models)
-    with _processes(arguments.compile_only) as pool:
+    with spawned(arguments.compile_only) as pool:
         for future in [pool.submit(_call, "fill_compiler_cache", model, arguments, *case) for model, case in jobs]:
             future.result()
 

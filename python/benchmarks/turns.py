@@ -1,11 +1,11 @@
 """Engines that each live in a process of their own, and that are timed in turn."""
 
 import contextlib
-import multiprocessing
 import random
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+
+from harness import spawned
 
 _engines: list[Any] = []  # In an engine's process, that engine.
 
@@ -30,8 +30,7 @@ class Turns(contextlib.ExitStack):
         super().__init__()
         self._random = random.Random(0)
         with contextlib.ExitStack() as starting:
-            spawn = multiprocessing.get_context("spawn")
-            self._pools = {name: starting.enter_context(ProcessPoolExecutor(1, spawn)) for name in options}
+            self._pools = {name: starting.enter_context(spawned(1)) for name in options}
             for pool in self._pools.values():
                 starting.callback(pool.submit, _stop)
             for started in [pool.submit(_start, kind, options[name]) for name, pool in self._pools.items()]:
