@@ -80,10 +80,10 @@ struct WgmmaBlock : WorkList {
     if (warp == 2) partials_landed().init(1);
     ptx::publish_barriers();
   }
-  /// Every warp calls `wait_for_barriers` once. A warp that uses the barriers of the other block of a multicast pair
-  /// then calls `wait_for_partner`.
-  __device__ __forceinline__ void wait_for_barriers() const { ptx::wait_for_threads(0, blockDim.x); }
-  __device__ __forceinline__ void wait_for_partner() const {
+  /// Every warp calls this once. In a multicast pair it also waits for the other block's barriers. Some warps never use
+  /// those, but racecheck holds all warps at the cluster's barrier until the last has come to wait there.
+  __device__ __forceinline__ void wait_for_barriers() const {
+    ptx::wait_for_threads(0, blockDim.x);
     if (multicasts()) ptx::cluster_wait();
   }
 

@@ -26,7 +26,6 @@ __global__ void __maxnreg__(WgmmaWidths::of<Code>().registers(Tokens))
     WgmmaLoader(block).run(block.warp - consumer_warps, maps);
   } else {
     block.wait_for_barriers();
-    block.wait_for_partner();
     ptx::grow_registers<consumer_registers(WgmmaWidths::of<Code>(), Tokens)>();
     WgmmaConsumer(block).run();
   }

@@ -35,7 +35,7 @@ class WgmmaLoader {
       } else if (!Block::kGrouped && loader_warp == kActivations) {
         load_activations(work, ring, maps);
       } else {
-        if (start()) block_.wait_for_partner();
+        start();
         if constexpr (is_wide(kTokens)) {
           if (loader_warp == kOutputs) storer.store(work, ring);
         }
@@ -181,7 +181,6 @@ class WgmmaLoader {
     const int tokens = min(work.end_token - work.first_token, kTokens);
     if (start()) {
       load_table();
-      block_.wait_for_partner();
       ptx::wait_for_previous_kernel();
     }
 #pragma unroll 1

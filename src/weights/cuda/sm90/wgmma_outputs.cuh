@@ -81,9 +81,13 @@ class OutputStorer {
     if (lane_ == 0 && block_.arguments.output.box_tokens != 0) ptx::prefetch_tensor_map(map_);
 #pragma unroll 1
     for (int consumer = 0; consumer < block_.consumers(); ++consumer, ring.advance()) {
-      block_.outputs_staged(ring.stage()).wait(phases_ >> ring.stage() & 1);
-      phases_ ^= 1U << ring.stage();
+      const ptx::Barrier staged = block_.outputs_staged(ring.stage());
+      staged.wait(0);
       empty_stage(block_.activations_offset(ring.stage()), work, (work.first_row_tile + consumer) * layout::kTileRows);
+      __syncwarp();
+      // The lanes also meet in the barrier's next phase, since racecheck sees no order in `__syncwarp` alone.
+      staged.arrive(block_.multiplying_warps());
+      staged.wait(1);
       __syncwarp();
       ring.empty().arrive_in_block_if(lane_ < block_.multicast_blocks(), lane_, block_.consumers() * layout::kStrips);
     }
@@ -125,7 +129,6 @@ class OutputStorer {
   const Block& block_;
   const CUtensorMap& map_;
   const int lane_ = threadIdx.x % simt::kLanes;
-  std::uint32_t phases_ = 0;  // Bit i is set if stage i has held outputs an odd number of times.
 };
 
 }  // namespace welter::cuda
