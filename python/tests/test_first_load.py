@@ -144,7 +144,8 @@ def test_a_search_that_fails_leaves_a_working_model_and_is_tried_again(card):
 
 
 def test_the_timed_step_has_enough_matrices_of_each_shape_and_leaves_the_random_state(card, capsys):
-    matrices = first_load._matrices_by_gpu(wt.compress(small_model(num_hidden_layers=3)), set())[-1]
+    model = wt.compress(small_model(num_hidden_layers=3))  # It owns the bytes, and its matrices only point at them.
+    matrices = first_load._matrices_by_gpu(model, set())[-1]
     sample = first_load._sample(matrices, least_bytes=150_000)
     assert sorted(matrix.info.out_features for matrix in sample) == [128, 128, 128, 256, 256]
     state, products = torch.get_rng_state(), []
