@@ -27,10 +27,7 @@ struct Barrier {
   __device__ __forceinline__ void init(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
-  __device__ __forceinline__ void arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
-  }
-  __device__ __forceinline__ void arrive(int arrivals) const {
+  __device__ __forceinline__ void arrive(int arrivals = 1) const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
   /// Arrives once this thread's `copy_async`s so far have landed.
