@@ -46,8 +46,11 @@ LEAST_REQUESTS = 9  # The median first token of fewer moves by a tenth between r
 @contextlib.contextmanager
 def server(options: list[str], log: Path) -> Iterator[int]:
     """Its port, once it answers."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    # vLLM takes many seconds to bind its port. Until then, this keeps Linux from giving it to another process.
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    port = reservation.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *options]
     command += ["--served-model-name=served", "--host=127.0.0.1", f"--port={port}"]
     with log.open("w") as output:
@@ -66,6 +69,7 @@ def server(options: list[str], log: Path) -> Iterator[int]:
             process.wait(30)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+        reservation.close()
 
 
 def is_healthy(port: int) -> bool:

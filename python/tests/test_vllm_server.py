@@ -38,8 +38,11 @@ class Server:
     """It starts in the background, and the first request waits for it."""
 
     def __init__(self, model, folder, *options):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+        # vLLM takes many seconds to bind its port. Until then, this keeps Linux from giving it to another process.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self._port = self._reservation.getsockname()[1]
         settings = SMALL_ENGINE | {"max_num_seqs": len(PROMPTS), "host": "127.0.0.1", "port": self._port}
         settings |= {"max_model_len": 1024, "kv_cache_memory_bytes": 512 << 20}
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--no-enable-prefix-caching"]
@@ -56,6 +59,8 @@ class Server:
             self._process.wait(30)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
+        self._reservation.close()
+        print(self.log.read_text()[-4000:])  # pytest shows it if the test fails.
 
     def post(self, path, **body):
         deadline = time.monotonic() + 900
