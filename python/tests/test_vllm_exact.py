@@ -64,7 +64,7 @@ def answers(private_vllm, real_model, tmp_path_factory):
 
     shared = {"max_model_len": 8192, "max_num_seqs": 300, "max_num_batched_tokens": 8192, "max_logprobs": 5}
     shared |= {"kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.05, "enable_prefix_caching": False}
-    # Inductor otherwise picks the norms of queries and keys by timing them, and two starts of BF16 itself may differ.
+    # Inductor otherwise picks some norms' kernels by timing them, and two starts of BF16 itself may differ.
     compiler = {"inductor_compile_config": {"deterministic": True}, "cudagraph_capture_sizes": [1, 8, 16, 64, 304]}
     shared |= {"enforce_eager": False, "compilation_config": compiler}
     sides = {"bf16": shared, "auto": shared | {"quantization": "welter"}}
