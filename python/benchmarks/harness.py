@@ -1,7 +1,8 @@
-"""What the PyTorch benchmarks share: weights, timing under CUDA graphs, processes, and the results file."""
+"""What the PyTorch benchmarks share: weights, timing under CUDA graphs, processes, ports, and the results file."""
 
 import json
 import multiprocessing
+import socket
 import statistics
 import sys
 import time
@@ -66,6 +67,14 @@ class Stopwatch:
 def spawned(count: int) -> ProcessPoolExecutor:
     """A pool of new processes. A forked one could not use CUDA once its parent has."""
     return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+
+
+def reserve_port() -> socket.socket:
+    """vLLM takes many seconds to bind its port. While this socket is open, Linux offers that port to nobody else."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
 
 
 def report(rows: list[Row], row: Row) -> None:

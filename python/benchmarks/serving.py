@@ -10,7 +10,6 @@ import json
 import os
 import re
 import signal
-import socket
 import statistics
 import subprocess
 import sys
@@ -25,7 +24,7 @@ from vllm.benchmarks import serve
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 import contenders
-from harness import Row, report, save
+from harness import Row, report, reserve_port, save
 
 LOGGED = {
     "cache_tokens": r"KV cache size: ([\d,]+) tokens",
@@ -46,10 +45,7 @@ LEAST_REQUESTS = 9  # The median first token of fewer moves by a tenth between r
 @contextlib.contextmanager
 def server(options: list[str], log: Path) -> Iterator[int]:
     """Its port, once it answers."""
-    # vLLM takes many seconds to bind its port. Until then, this keeps Linux from giving it to another process.
-    reservation = socket.socket()
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind(("127.0.0.1", 0))
+    reservation = reserve_port()
     port = reservation.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *options]
     command += ["--served-model-name=served", "--host=127.0.0.1", f"--port={port}"]

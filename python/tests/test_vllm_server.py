@@ -15,6 +15,7 @@ import sys
 import time
 import urllib.request
 from pathlib import Path
+from runpy import run_path
 
 import pytest
 import torch
@@ -25,6 +26,9 @@ from support import logits_of, save_and_pack
 from vllm_support import SMALL_ENGINE, load
 
 pytestmark = pytest.mark.usefixtures("private_vllm")
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+reserve_port = run_path(BENCHMARKS / "harness.py")["reserve_port"]
 
 _OPENINGS = ["One, two, three,", "The president of the", "In the morning, she said that", "It is a good idea to"]
 _SUBJECTS = ["the city", "a team of two", "people", "the old house", "water", "the last game", "my friend", "1999"]
@@ -38,10 +42,7 @@ class Server:
     """It starts in the background, and the first request waits for it."""
 
     def __init__(self, model, folder, *options):
-        # vLLM takes many seconds to bind its port. Until then, this keeps Linux from giving it to another process.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
+        self._reservation = reserve_port()
         self._port = self._reservation.getsockname()[1]
         settings = SMALL_ENGINE | {"max_num_seqs": len(PROMPTS), "host": "127.0.0.1", "port": self._port}
         settings |= {"max_model_len": 1024, "kv_cache_memory_bytes": 512 << 20}
@@ -239,7 +240,7 @@ def test_the_manuals_request_is_answered(servers):
 
 
 def benchmark_rows(script, folder, *options):
-    command = [sys.executable, Path(__file__).parents[1] / "benchmarks" / script, "--shape=tiny", "--requests=2"]
+    command = [sys.executable, BENCHMARKS / script, "--shape=tiny", "--requests=2"]
     command += ["--kv-cache-memory-bytes=268435456", "--gpu-memory-utilization=0.1", "--enforce-eager"]
     command += ["--max-model-len=8192"]  # Whole blocks of any size, or vLLM would log fewer tokens than it holds.
     subprocess.run([*command, *options, "--output", folder / "rows.json"], env=server_environment(folder), check=True)
